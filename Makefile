@@ -17,10 +17,8 @@ lint: dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-notebooks: dev  ## Refresh the stored outputs from the recording.
-	PATH="$(CURDIR)/$(BIN):$$PATH" TCWORK_MODE=replay TCWORK_COUNTERS=auto $(BIN)/jupyter nbconvert \
-		--to notebook --execute --inplace --ExecutePreprocessor.store_widget_state=False \
-		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
+notebooks: dev  ## Refresh the stored outputs from the recording; ONLY="01 05" picks some. Needs Chromium.
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python scripts/refresh_notebooks.py $(ONLY)
 
 docs: dev  ## Write the field guide from the catalogue and the recording.
 	TCWORK_MODE=replay TCWORK_COUNTERS=auto $(BIN)/python scripts/field_guide.py

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tcwork.errors import BadInput, TcworkError
 from tcwork.experiments import Attention, Conv, Experiment, GraphMatmul, Matmul, Wmma
@@ -24,3 +24,10 @@ def playground(start: Experiment | str = "conv") -> Playground:
     from tcwork.ui.panel import Playground
 
     return Playground(start)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext tcwork` adds the cell magics."""
+    from tcwork.course.magic import cuda
+
+    shell.register_magic_function(cuda, "cell")

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import json
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from tcwork.errors import BadInput, TcworkError
 from tcwork.experiments import KINDS, Experiment, kind_named
+from tcwork.experiments.fields import parse_pairs
 
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
@@ -33,18 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def parse_experiment(kind: str, words: Sequence[str]) -> Experiment:
-    """From words such as `m=4096`, or pasted as `M = 4096, N = 32`."""
-    experiment_type = kind_named(kind)
-    before, *pairs = re.split(r"(?:^|[\s,;]+)([A-Za-z_][\w-]*)\s*=", " ".join(words).strip())
-    if before:
-        raise BadInput(f"Give fields as name=value; got {before!r}.")
-    fields: dict[str, str] = {}
-    for typed, value in zip(pairs[::2], pairs[1::2], strict=True):
-        name = experiment_type.field_name(typed)
-        if name in fields:
-            raise BadInput(f"{name} is given twice: {fields[name]!r} and {value!r}.")
-        fields[name] = value.strip(" ,;")
-    return experiment_type.from_fields(fields)
+    return kind_named(kind).from_fields(parse_pairs(" ".join(words)))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -121,10 +110,12 @@ def _doctor(_: argparse.Namespace) -> int:
 
 
 def _record(arguments: argparse.Namespace) -> int:
+    from tcwork.lab import shipped_notebooks
     from tcwork.record import planned_experiments, record
     from tcwork.sources import live_source
 
-    recording = record(live_source(), arguments.out, planned_experiments())
+    lessons = [path for path in shipped_notebooks() if path.name[0].isdigit()]
+    recording = record(live_source(), arguments.out, planned_experiments(), lessons)
     print(f"{recording.path} holds {len(recording):,} results. Set TCWORK_RECORDING to it to replay them.")
     return 0
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tcwork.diagnosis import cards
+from tcwork.diagnosis.modes.machine import ONE_CUDNN, OPEN_COUNTERS
 from tcwork.errors import TcworkError
 from tcwork.experiments import Attention, Conv, GraphMatmul, Matmul, Wmma
 from tcwork.machine import OLDEST_CARD, OLDEST_DRIVER, find_gpu, gpu_extra
@@ -15,10 +16,6 @@ from tcwork.sources import Live, counters_wanted, live_source, replay_source
 _SMALL_RUNS = (
     Conv(n=2, h=14, w=14), Matmul(m=512, n=384, k=256), GraphMatmul(), Attention(batch=1, seq=128), Wmma(),
 )  # fmt: skip
-_OPEN_COUNTERS = (
-    "Optional. An administrator can open them: add `options nvidia NVreg_RestrictProfilingToAdminUsers=0` "
-    "to a file in /etc/modprobe.d, and reboot."
-)
 
 
 class Check(NamedTuple):
@@ -71,7 +68,8 @@ def _live_checks(install: str) -> Iterator[Check]:
             yield Check(experiment.kind, False, _first_sentences(error), install)
             continue
         said = (result.reason or "wrong numbers").splitlines()[0]
-        cure = install if "crt/mma.h" in said else ""
+        cures = {"wmma-headers": install, "library-mismatch": ONE_CUDNN}
+        cure = next((cures[finding.id] for finding in result.findings if finding.id in cures), "")
         yield Check(
             experiment.kind,
             bool(result.correct),
@@ -89,7 +87,7 @@ def _counters(source: Live) -> Check:
         "counters",
         not problem,
         f"{problem}; weaker evidence is used" if problem else "readable",
-        _OPEN_COUNTERS,
+        f"Optional. {OPEN_COUNTERS}",
     )
 
 

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tcwork.errors import TcworkError
+from tcwork.files import write_whole
 
-FIRST_NOTEBOOK = "playground.ipynb"
+FIRST_NOTEBOOK = "00-start-here.ipynb"
 
 
 def shipped_notebooks() -> list[Path]:
@@ -31,9 +32,7 @@ def copy_notebooks(folder: Path) -> None:
         for cell in notebook["cells"]:
             if cell["cell_type"] == "code":
                 cell |= {"outputs": [], "execution_count": None}
-        unfinished = copy.with_name(f".{copy.name}.part")
-        unfinished.write_text(json.dumps(notebook, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
-        unfinished.replace(copy)
+        write_whole(copy, json.dumps(notebook, indent=1, ensure_ascii=False) + "\n")
 
 
 def lab_command(folder: Path, jupyter_arguments: Sequence[str]) -> list[str]:

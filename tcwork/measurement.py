@@ -52,6 +52,14 @@ class Attempt:
 
 
 @dataclass(frozen=True)
+class Reading:
+    """What a probe found."""
+
+    device: Device
+    values: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Measurement:
     status: Status
     device: Device
@@ -64,7 +72,7 @@ class Measurement:
     error: float | None = None  # relative to the reference; None if the output holds NaN or inf
     tolerance: float | None = None
     stage: str | None = None  # where it was refused or crashed
-    reason: str | None = None
+    reason: str | None = None  # the library's words; for a learner's kernel, what is wrong with its output
     attempts: tuple[Attempt, ...] = ()
     library_calls: tuple[str, ...] = ()
     matrix_opcodes: tuple[str, ...] | None = None  # in our own kernel's SASS; None if not read

@@ -6,58 +6,87 @@ import datetime
 import re
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tqdm import tqdm
 
+from tcwork.course.exercises import repairs
+from tcwork.course.rehearsal import rehearse
 from tcwork.diagnosis import CATALOGUE
 from tcwork.errors import BadInput
 from tcwork.experiments import Experiment
 from tcwork.experiments.workbook import workbook_experiments
-from tcwork.measurement import Device
+from tcwork.measurement import Device, Measurement, Reading
+from tcwork.programs.probes import Probe
 from tcwork.recordings import Recording
-from tcwork.result import Result, candidates, run_on
-from tcwork.sources import Live
+from tcwork.result import candidates, run_on
+from tcwork.sources import Live, Replay, imposed
 
 _SAVE_EVERY_SECONDS = 15
 
 
+class Recorder(Replay):
+    """Answers from the recording, and first runs and adds whatever that lacks."""
+
+    def __init__(self, recording: Recording, live: Live) -> None:
+        super().__init__(recording)
+        self.asked: list[Experiment] = []
+        self._live, self._saved_at = live, time.monotonic()
+
+    def stages(self, experiment: Experiment) -> Iterator[Measurement]:
+        self.asked.append(experiment)
+        if self.recording.get(experiment) is None:
+            self.recording.add(experiment, run_on(experiment, self._live).measurement)
+        if time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS:
+            self.recording.save()
+            self._saved_at = time.monotonic()
+        return super().stages(experiment)
+
+    def probe(self, probe: Probe) -> Reading:
+        if self.recording.reading(probe) is None:
+            self.recording.add_reading(probe, self._live.probe(probe))
+        return super().probe(probe)
+
+
 def planned_experiments() -> list[Experiment]:
-    """All but the fixes, which depend on what the runs show."""
+    """All but the lessons' own runs and the fixes, which depend on what the runs show."""
     reproducers = [mode.reproducer for mode in CATALOGUE if mode.reproducer]
-    return list({experiment.key: experiment for experiment in (*reproducers, *workbook_experiments())}.values())
+    answers = [answer for exercise in repairs.EXERCISES for answer in exercise.plausible_answers()]
+    return _distinct([*reproducers, *answers, *workbook_experiments()])
 
 
-def record(source: Live, folder: Path, experiments: Iterable[Experiment]) -> Recording:
-    """Records the experiments and every fix offered for them. What the file already holds is kept."""
+def record(source: Live, folder: Path, experiments: Iterable[Experiment], notebooks: Sequence[Path] = ()) -> Recording:
+    """Records what the notebooks run, the experiments, and every fix offered. What the file holds is kept."""
     recording = _open(folder, source.worker.device())
     recording.save()  # fails now, not after minutes of work, if the folder is not writable
-    queue = deque(experiments)
-    known = {experiment.key for experiment in queue}
-    saved_at = time.monotonic()
-    with tqdm(total=len(queue), unit="run", mininterval=2) as progress:
-        try:
-            while queue:
-                experiment = queue.popleft()
-                if measurement := recording.get(experiment):
-                    result = Result(experiment, measurement, source)
-                else:
-                    result = run_on(experiment, source)
-                    recording.add(experiment, result.measurement)
-                for finding in result.findings:
-                    for fixed, _ in candidates(experiment, finding):
-                        if fixed.key not in known:
-                            known.add(fixed.key)
-                            queue.append(fixed)
-                progress.total = len(known)
-                progress.update()
-                if time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
-                    recording.save()
-                    saved_at = time.monotonic()
-        finally:
-            recording.save()
+    recorder = Recorder(recording, source)
+    try:
+        with imposed(recorder):
+            for notebook in notebooks:
+                rehearse(notebook)
+        _record_with_fixes(recorder, _distinct([*recorder.asked, *experiments]))
+    finally:
+        recording.save()
     return recording
+
+
+def _record_with_fixes(recorder: Recorder, experiments: list[Experiment]) -> None:
+    queue, known = deque(experiments), {experiment.key for experiment in experiments}
+    with tqdm(total=len(queue), unit="run", mininterval=2) as progress:
+        while queue:
+            experiment = queue.popleft()
+            for finding in run_on(experiment, recorder).findings:
+                for fixed, _ in candidates(experiment, finding):
+                    if fixed.key not in known:
+                        known.add(fixed.key)
+                        queue.append(fixed)
+            progress.total = len(known)
+            progress.update()
+
+
+def _distinct(experiments: Iterable[Experiment]) -> list[Experiment]:
+    return list({experiment.key: experiment for experiment in experiments}.values())
 
 
 def _open(folder: Path, device: Device) -> Recording:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,7 +19,7 @@ from tcwork.experiments.base import Key, describe_fields
 from tcwork.experiments.fields import Value
 from tcwork.measurement import Device, Measurement, Status
 from tcwork.programs import program_for
-from tcwork.sources import Replay, Source
+from tcwork.sources import Replay, Source, replay_source
 
 _WORTHWHILE = 0.9  # a fix for slowness must bring the time below this share; less could be noise
 _MOST_RUNS = 16
@@ -94,6 +94,20 @@ class Result:
         if isinstance(self._origin, Replay) and self.status == "not-recorded":
             return tuple(self._origin.recording.nearest(self.experiment))
         return ()
+
+    @cached_property
+    def recorded_twin(self) -> Result | None:
+        """Live on a card that lacks what this experiment needs: the same experiment on the recorded card."""
+        if isinstance(self._origin, Replay):
+            return None
+        has_type = cards.multiplies(self.device, self.experiment.math_dtype)
+        if has_type and self.verdict == "tensor-cores":
+            return None
+        twin = run_on(self.experiment, replay_source())
+        if not twin.source or twin.device.arch == self.device.arch:
+            return None
+        does_better = twin.verdict == "tensor-cores" or (twin.status == "ran" and self.status != "ran")
+        return twin if does_better or not has_type else None
 
     @property
     def code(self) -> str:
@@ -183,6 +197,8 @@ class Fix:
             return False
         remaining = {finding.id for finding in self.after.findings}
         removed_risk = any(f.harm == "wrong" and f.id not in remaining for f in self.before.findings)
+        if any(finding.harm == "inexact" for finding in self.before.findings) and self.before.error:
+            return self.after.error is not None and self.after.error < self.before.error / 2
         return not self.before.correct or removed_risk or (self.speedup or 0) > 1 / _WORTHWHILE
 
     def to_dict(self) -> dict[str, Any] | None:
@@ -226,9 +242,9 @@ def search_fix(result: Result) -> Iterator[None]:
     if result._fix:
         return
     tried = []
-    for after, costs in islice(_attempts(result, (), {result.experiment.key}), _MOST_RUNS):
+    for after, costs in islice(_attempts(result, result.findings, (), {result.experiment.key}), _MOST_RUNS):
         tried.append(attempt := Fix(result, after, costs))
-        if attempt.worked and not any(finding.changes for finding in after.findings):
+        if attempt.worked and not any(finding.changes for finding in _mistakes(after)):
             result._fix.append(attempt)
             return
         yield
@@ -236,9 +252,15 @@ def search_fix(result: Result) -> Iterator[None]:
     result._fix.append(min(ranked, key=lambda pair: pair[0])[1] if ranked else Fix(result, None, ()))
 
 
-def _attempts(result: Result, costs: Costs, visited: set[Key]) -> Iterator[tuple[Result, Costs]]:
+def _mistakes(result: Result) -> list[Finding]:
+    return [finding for finding in result.findings if not finding.is_limit]
+
+
+def _attempts(
+    result: Result, findings: Sequence[Finding], costs: Costs, visited: set[Key]
+) -> Iterator[tuple[Result, Costs]]:
     """Depth first, so that the preferred change is carried through before another is tried."""
-    for finding in result.findings:
+    for finding in findings:
         for experiment, cost in candidates(result.experiment, finding):
             if experiment.key in visited:
                 continue
@@ -246,4 +268,4 @@ def _attempts(result: Result, costs: Costs, visited: set[Key]) -> Iterator[tuple
             after = run_on(experiment, result._origin)
             all_costs = costs if not cost or cost in costs else (*costs, cost)
             yield after, all_costs
-            yield from _attempts(after, all_costs, visited)
+            yield from _attempts(after, _mistakes(after), all_costs, visited)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, overload
 
 from tcwork.errors import BadInput
 from tcwork.experiments import Experiment
 from tcwork.result import Result, run_on
-from tcwork.sources import current_source
+from tcwork.sources import current_source, replay_source
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -22,6 +22,7 @@ class Comparison(Sequence[Result]):
 
     results: tuple[Result, ...]
     swept: tuple[str, ...] = ()  # the first is the plot's x axis
+    labels: tuple[str, ...] = ()  # the user's own, if any
 
     @overload
     def __getitem__(self, index: int) -> Result: ...
@@ -46,6 +47,14 @@ class Comparison(Sequence[Result]):
         ]
 
     @property
+    def recorded_twin(self) -> Comparison | None:
+        """The same runs on the recorded card, if this one lacks what any of them needs."""
+        if not any(result.recorded_twin for result in self.results):
+            return None
+        recorded = tuple(run_on(result.experiment, replay_source()) for result in self.results)
+        return Comparison(recorded, self.swept, self.labels)
+
+    @property
     def figure(self) -> Figure:
         from tcwork.ui.display import comparison_figure
 
@@ -65,11 +74,13 @@ def run(experiment: Experiment) -> Result:
     return run_on(experiment, current_source())
 
 
-def compare(*experiments: Experiment) -> Comparison:
-    """Runs each experiment, and shows their kernels side by side."""
-    if not experiments:
+def compare(*experiments: Experiment | Mapping[str, Experiment]) -> Comparison:
+    """Runs each experiment, and shows their kernels side by side. One dict gives them labels of your own."""
+    named = experiments[0] if len(experiments) == 1 and isinstance(experiments[0], Mapping) else None
+    given: Sequence[Any] = experiments if named is None else list(named.values())
+    if not given:
         raise BadInput("compare needs at least one experiment.")
-    return Comparison(_run_all(experiments))
+    return Comparison(_run_all(given), labels=tuple(map(str, named or ())))
 
 
 def sweep(experiment: Experiment, /, **values: Iterable[object]) -> Comparison:
@@ -97,9 +108,9 @@ def varied_fields(experiments: Sequence[Experiment]) -> list[str]:
 
 
 def _run_all(experiments: Sequence[Experiment]) -> tuple[Result, ...]:
-    from tqdm.auto import tqdm
-
     source = current_source()
-    # A recording answers at once, and a progress bar would only flicker.
-    progress = tqdm(experiments, unit="run", leave=False) if source.name == "live" else experiments
-    return tuple(run_on(experiment, source) for experiment in progress)
+    if source.name == "live":  # a recording answers at once, and a progress bar would only flicker
+        from tqdm.auto import tqdm
+
+        experiments = tqdm(experiments, unit="run", leave=False)
+    return tuple(run_on(experiment, source) for experiment in experiments)

@@ -8,18 +8,19 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Literal
 
 from tcwork.errors import BadInput, TcworkError
-from tcwork.experiments import Experiment, Wmma
+from tcwork.experiments import Experiment
 from tcwork.gpu.client import Worker
-from tcwork.kernels import wmma_source
+from tcwork.kernels import kernel_source
 from tcwork.kernels.toolchain import CompileError, ToolchainMissing, matrix_opcodes
 from tcwork.machine import find_gpu
-from tcwork.measurement import Measurement
+from tcwork.measurement import Device, Measurement, Reading
+from tcwork.programs.probes import Probe
 from tcwork.recordings import SHIPPED, Recording
 
 _creating = threading.Lock()  # several playgrounds may ask at once, and must share one worker
@@ -56,10 +57,16 @@ class Live:
                 self._counted |= {(measurement.source_hash, name): value for name, value in counted.items()}
                 measurement = self._with_known_counters(measurement)
                 yield measurement
-        if isinstance(experiment, Wmma):
+        if own_code := kernel_source(experiment):
             with suppress(ToolchainMissing, CompileError):  # weaker evidence then stands
-                opcodes = matrix_opcodes(wmma_source(experiment), measurement.device.arch)
+                opcodes = matrix_opcodes(own_code, measurement.device.arch)
                 yield dataclasses.replace(measurement, matrix_opcodes=opcodes)
+
+    def probe(self, probe: Probe) -> Reading:
+        return self.worker.probe(probe)
+
+    def device(self) -> Device:
+        return self.worker.device()
 
     def forget_counters(self) -> None:
         self._counted.clear()
@@ -79,8 +86,17 @@ class Replay:
         measurement = self.recording.get(experiment) or Measurement("not-recorded", self.recording.device)
         yield measurement if counters_wanted() else measurement.with_counters({})
 
+    def probe(self, probe: Probe) -> Reading:
+        if reading := self.recording.reading(probe):
+            return reading
+        raise TcworkError(f"{self.recording.path} lacks the {probe.name} probe. Run `tcwork record` on its GPU again.")
+
+    def device(self) -> Device:
+        return self.recording.device
+
 
 Source = Live | Replay
+_imposed: list[Source] = []
 
 
 def counters_wanted() -> bool:
@@ -89,6 +105,8 @@ def counters_wanted() -> bool:
 
 def current_source() -> Source:
     """The source that TCWORK_MODE asks for."""
+    if _imposed:
+        return _imposed[-1]
     mode = _setting("TCWORK_MODE", "auto", "live", "replay")
     if mode == "live":
         return live_source()
@@ -100,6 +118,16 @@ def current_source() -> Source:
             stacklevel=3,
         )
     return replay_source()
+
+
+@contextmanager
+def imposed(source: Source) -> Iterator[None]:
+    """Makes this the current source, for running the lessons' own code against it."""
+    _imposed.append(source)
+    try:
+        yield
+    finally:
+        _imposed.pop()
 
 
 def live_source() -> Live:

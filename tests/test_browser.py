@@ -19,6 +19,7 @@ def page(tmp_path_factory):
         for variable in ("TCWORK_COUNTERS", "TCWORK_RECORDING"):
             patch.delenv(variable, raising=False)
         with browser.open_workbook(tmp_path_factory.mktemp("lab")) as page:
+            browser.open_notebook(page, "playground.ipynb")
             browser.run_all(page)
             expect(page.locator(".jp-OutputArea-output", has_text="Healthy: a whole matrix  ")).not_to_have_count(0)
             expect(page.locator(".tcw-panel .tcw-verdict")).to_have_count(len(KINDS))

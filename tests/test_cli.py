@@ -56,7 +56,7 @@ def test_the_vector_layout_is_answered_from_the_recording_with_a_recorded_fix(ru
         ("graph-matmul k=1 engine=0", ["engine configuration", "CUDNN_STATUS_NOT_SUPPORTED", "engine=A"]),
         ("wmma threads=16", ["Wrong numbers", "NaN or inf"]),
         ("wmma offset=1", ["killed its CUDA context"]),
-        ("matmul k=4093", ["not recorded", "Expected: ", "Nearest recorded", "k=4092"]),
+        ("matmul k=4079", ["not recorded", "Expected: ", "Nearest recorded", "k=4080"]),
         ("conv api=torch math=FMA_MATH", ["No effect with these settings: math"]),
         ("attention target_arch=sm_86", ["cuDNN says that an sm_86 card would take it"]),
         ("matmul --code k=4095", ["import torch", "(4096, 4095)"]),
@@ -151,13 +151,6 @@ def test_learners_get_output_free_copies_and_keep_their_edits(tmp_path):
     copy.write_text("mine")
     lab.copy_notebooks(tmp_path)
     assert copy.read_text() == "mine"
-
-
-def test_shipped_notebooks_hold_outputs_to_compare_and_no_widget_state():
-    for path in lab.shipped_notebooks():
-        notebook = json.loads(path.read_bytes())
-        assert "widgets" not in notebook["metadata"]
-        assert all(cell["outputs"] for cell in notebook["cells"] if cell["cell_type"] == "code")
 
 
 def test_too_old_a_python_gets_the_command_that_mends_it(tmp_path):

@@ -27,13 +27,11 @@ def test_reproducer_shows_its_failure_and_the_fix_is_right(on_hopper, mode):
     assert result.source == on_hopper
     assert mode.id in [finding.id for finding in result.findings]
     fix = result.fix()
-    if mode.id == "memory-bound":
-        assert fix.after is None
-        return
     assert fix.after.correct
     if on_hopper == "recorded":  # whether a fix is faster is not for a live test to say
         assert fix.worked
-    assert mode.id == "depthwise" or mode.id not in [finding.id for finding in fix.after.findings]
+    is_only_eased = mode.id in ("depthwise", "memory-bound")
+    assert is_only_eased or mode.id not in [finding.id for finding in fix.after.findings]
 
 
 @pytest.mark.parametrize("mode", REPRODUCIBLE, ids=lambda mode: mode.id)

@@ -96,6 +96,7 @@ def _on_screen() -> Figure:
     if missing := browser.missing():
         return Figure(name, None, note=missing)
     with tempfile.TemporaryDirectory() as folder, browser.open_workbook(Path(folder)) as page:
+        browser.open_notebook(page, "playground.ipynb")
 
         def run_to_first_controls() -> None:
             browser.run_first_cell(page)

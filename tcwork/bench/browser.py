@@ -13,11 +13,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urljoin
 
 from tcwork.errors import TcworkError
 from tcwork.gpu.client import python_command
 
-_START_SECONDS = 90
+_START_SECONDS, _DRAWING_MILLISECONDS = 90, 2500
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
@@ -44,9 +45,15 @@ def open_workbook(folder: Path, theme: str = "JupyterLab Light", size: tuple[int
         page = browser.new_page(viewport={"width": size[0], "height": size[1]})
         page.set_default_timeout(1000 * _START_SECONDS)
         page.goto(url)
-        page.locator(".jp-StatusBar-TextItem", has_text="| Idle").wait_for()
+        _await_kernel(page)
         yield page
         browser.close()
+
+
+def open_notebook(page: Any, name: str) -> None:
+    """In place of the one that is open."""
+    page.goto(urljoin(page.url, f"/lab/tree/{name}?reset"))
+    _await_kernel(page)
 
 
 def run_first_cell(page: Any) -> None:
@@ -59,11 +66,28 @@ def run_all(page: Any) -> None:
     page.locator(".lm-Menu-item[data-command='runmenu:run-all']").click()
 
 
+def run_to_the_end(page: Any) -> None:
+    """Runs all cells, and waits until each playground has its result."""
+    run_all(page)
+    page.wait_for_function(
+        "[...document.querySelectorAll('.jp-CodeCell .jp-InputPrompt')].every(prompt => /\\d/.test(prompt.textContent))"
+    )
+    page.wait_for_function(
+        "[...document.querySelectorAll('.tcw-panel')].every(panel => panel.querySelector('.tcw-verdict'))"
+    )
+    page.wait_for_timeout(_DRAWING_MILLISECONDS)
+
+
+def _await_kernel(page: Any) -> None:
+    page.locator(".jp-StatusBar-TextItem", has_text="| Idle").wait_for()
+
+
 @contextmanager
 def _server(folder: Path, theme: str) -> Iterator[str]:
     settings = {
         "apputils-extension/themes": {"theme": theme},
         "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+        "notebook-extension/tracker": {"windowingMode": "none"},  # else cells off the screen are not drawn
     }
     for name, values in settings.items():
         path = folder / "settings" / "@jupyterlab" / f"{name}.jupyterlab-settings"

@@ -24,6 +24,7 @@ _PEAKS: dict[str, dict[str, float]] = {
     r"H100 (80GB HBM3|SXM)|\bH200$": dict(_HOPPER_SXM),
     r"A100-SXM": {"fp16": 312, "bf16": 312, "tf32": 156, "int8": 624},
     r"\bB200\b": {"fp16": 2250, "bf16": 2250, "tf32": 1125, "int8": 4500, "fp8": 4500},
+    r"V100-SXM": {"fp16": 125},
     r"\bT4$": {"fp16": 65, "int8": 130},
     r"\bL4$": {"fp16": 121, "bf16": 121},
     r"RTX 2080 Ti$": {"fp16": 53.8, "int8": 215},
@@ -31,6 +32,10 @@ _PEAKS: dict[str, dict[str, float]] = {
     r"RTX 4090$": {"fp16": 165, "bf16": 165, "tf32": 82.6, "int8": 661, "fp8": 330},
     r"RTX 5090$": {"fp16": 209.5, "bf16": 209.5, "tf32": 104.8, "int8": 838, "fp8": 419},
 }
+_GIGABYTES_A_SECOND = {
+    r"H100 (80GB HBM3|SXM)": 3350, r"\bH200$": 4800, r"\bB200\b": 8000, r"V100-SXM": 900, r"\bT4$": 320,
+    r"RTX 4090$": 1008, r"RTX 5090$": 1792,
+}  # fmt: skip
 # The most multiply-adds that one multiprocessor of any generation does in a clock without Tensor Cores.
 _PLAIN_PER_CLOCK = {"fp64": 64, "tf32": 128, "fp16": 256, "bf16": 256, "fp8": 256, "int8": 512}
 
@@ -53,6 +58,10 @@ def compiles(device: Device, dtype: str) -> bool:
 
 def tensor_peak_tflops(device: Device, dtype: str) -> float | None:
     return next((peaks.get(dtype) for pattern, peaks in _PEAKS.items() if re.search(pattern, device.name)), None)
+
+
+def bandwidth_gb_s(device: Device) -> float | None:
+    return next((rate for pattern, rate in _GIGABYTES_A_SECOND.items() if re.search(pattern, device.name)), None)
 
 
 def plain_ceiling_tflops(device: Device, dtype: str) -> float:

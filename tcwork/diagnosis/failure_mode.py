@@ -10,7 +10,9 @@ from tcwork.diagnosis.observation import MissingFact, Observation
 from tcwork.experiments import Experiment
 from tcwork.experiments.fields import Value
 
-Harm = Literal["wrong", "refused", "slow"]
+Harm = Literal["wrong", "refused", "inexact", "slow"]
+ANY_OPERATOR = "any"
+_MEASURED_ARCH = "sm_90"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Finding:
     holds_on: str
     changes: tuple[Change, ...]  # best first
     expected: bool  # from the rules alone: nothing ran, or the run does not say on which cores
+    is_limit: bool = False
 
     @property
     def fix(self) -> dict[str, Value] | None:
@@ -57,11 +60,12 @@ class FailureMode:
     title: str
     cause: str
     holds_on: str
-    reproducer: Experiment | None  # None where it takes a card that lacks something
+    reproducer: Experiment | None  # None where the fault is in the machine
     rule: Rule
+    is_limit: bool = False  # no mistake: its changes are trades, and are never added to the fix of a mistake
 
     def find(self, observation: Observation) -> Finding | None:
-        if observation.operator not in self.operators:
+        if not {observation.operator, ANY_OPERATOR} & set(self.operators):
             return None
         try:
             report = self.rule(observation)
@@ -72,19 +76,25 @@ class FailureMode:
         detail, changes = report
         is_unproven = self.harm == "slow" and observation.status == "ran" and observation.verdict == "unknown"
         expected = not observation.has_run or is_unproven
-        return Finding(self.id, self.title, self.harm, detail, self.cause, self.holds_on, tuple(changes), expected)
+        scope, device = self.holds_on, observation.known_device
+        if device and device.arch != _MEASURED_ARCH and "H100" in scope:
+            scope += f" For the {device.name}, this advice rests on documentation until a run confirms it."
+        return Finding(
+            self.id, self.title, self.harm, detail, self.cause, scope, tuple(changes), expected, self.is_limit
+        )
 
 
 CATALOGUE: list[FailureMode] = []
 
 
 def failure_mode(
-    id: str, *operators: str, harm: Harm, title: str, cause: str, holds_on: str, reproducer: Experiment | None
-) -> Callable[[Rule], Rule]:
+    id: str, *operators: str, harm: Harm, title: str, cause: str, holds_on: str, reproducer: Experiment | None,
+    is_limit: bool = False,
+) -> Callable[[Rule], Rule]:  # fmt: skip
     """Enters the decorated rule in the catalogue."""
 
     def enter(rule: Rule) -> Rule:
-        CATALOGUE.append(FailureMode(id, operators, harm, title, cause, holds_on, reproducer, rule))
+        CATALOGUE.append(FailureMode(id, operators, harm, title, cause, holds_on, reproducer, rule, is_limit))
         return rule
 
     return enter

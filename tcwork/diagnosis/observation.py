@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from tcwork.experiments import Experiment
 from tcwork.measurement import Device, Measurement, Status
 
 _OUR_OWN_STAGES = ("memory check", "allocation")
+_MIXED_LIBRARIES = re.compile(r"CUDNN_STATUS_(SUBLIBRARY_)?VERSION_MISMATCH|cuDNN version incompatibility")
 
 
 class MissingFact(LookupError):
@@ -28,6 +30,7 @@ class Observation:
     kernel_names: tuple[str, ...] = ()
     error_text: str = ""  # the library's words; empty if it was never asked
     known_device: Device | None = None
+    is_finite: bool | None = None
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.facts:
@@ -44,11 +47,16 @@ class Observation:
     def has_run(self) -> bool:
         return self.status != "not-recorded"
 
+    @property
+    def has_mixed_libraries(self) -> bool:
+        return bool(_MIXED_LIBRARIES.search(self.error_text))
+
     # Without a run each of these holds, and the rules give what they expect.
 
     @property
     def may_be_refused(self) -> bool:
-        return not self.has_run or (self.status == "refused" and bool(self.error_text))
+        is_refused = self.status == "refused" and bool(self.error_text) and not self.has_mixed_libraries
+        return is_refused or not self.has_run
 
     @property
     def may_have_run(self) -> bool:
@@ -76,4 +84,5 @@ def observe(experiment: Experiment, measurement: Measurement, verdict: Verdict) 
         kernel_names=tuple(kernel.name for kernel in measurement.kernels),
         error_text="" if measurement.stage in _OUR_OWN_STAGES else measurement.reason or "",
         known_device=measurement.device,
+        is_finite=measurement.error is not None if measurement.status == "ran" else None,
     )

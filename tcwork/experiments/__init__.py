@@ -9,6 +9,7 @@ from tcwork.experiments.conv import Conv
 from tcwork.experiments.fields import suggestion
 from tcwork.experiments.graph_matmul import GraphMatmul
 from tcwork.experiments.matmul import Matmul
+from tcwork.experiments.own_kernel import OwnKernel
 from tcwork.experiments.vocabulary import canonical
 from tcwork.experiments.wmma import Wmma
 
@@ -19,6 +20,7 @@ __all__ = [
     "Experiment",
     "GraphMatmul",
     "Matmul",
+    "OwnKernel",
     "Wmma",
     "from_dict",
     "kind_named",
@@ -37,4 +39,5 @@ def kind_named(typed: object) -> type[Experiment]:
 def from_dict(data: Mapping[str, object]) -> Experiment:
     """The inverse of `Experiment.to_dict`."""
     fields = dict(data)
-    return kind_named(fields.pop("kind", None)).from_fields(fields)
+    kind = fields.pop("kind", None)
+    return (OwnKernel if kind == OwnKernel.kind else kind_named(kind)).from_fields(fields)

@@ -20,7 +20,7 @@ LARGEST_SIZE = 2**31 - 1  # the libraries take sizes as 32-bit integers
 
 @dataclass(frozen=True)
 class Spec:
-    control: Literal["size", "choice", "flag"]
+    control: Literal["size", "choice", "flag", "text"]
     label: str
     help: str
     read: Callable[[object], Value | None]  # None: not acceptable
@@ -57,6 +57,20 @@ def whole_number(value: object) -> int | None:
         return operator.index(value)  # type: ignore[arg-type]
     except TypeError:
         return None
+
+
+def parse_pairs(text: str) -> dict[str, str]:
+    """From words such as `m=4096`, or pasted as `M = 4096, N = 32`."""
+    before, *parts = re.split(r"(?:^|[\s,;]+)([A-Za-z_][\w-]*)\s*=", text.strip())
+    if before:
+        raise BadInput(f"Give fields as name=value; got {before!r}.")
+    pairs: dict[str, str] = {}
+    for typed, value in zip(parts[::2], parts[1::2], strict=True):
+        name = typed.lower().replace("-", "_")
+        if name in pairs:
+            raise BadInput(f"{name} is given twice: {pairs[name]!r} and {value!r}.")
+        pairs[name] = value.strip(" ,;")
+    return pairs
 
 
 def size(
@@ -110,6 +124,10 @@ def flag(default: bool, label: str, help: str, *, when: Condition | None = None)
         return None if name is None else name == "true"
 
     return _field(default, Spec("flag", label, help, read, "true or false", (False, True), when))
+
+
+def text(label: str, help: str) -> Any:
+    return _field("", Spec("text", label, help, lambda value: value if isinstance(value, str) else None, "text"))
 
 
 def _field(default: Value, spec: Spec) -> Any:

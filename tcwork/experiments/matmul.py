@@ -10,6 +10,18 @@ from tcwork.experiments.base import Experiment, checked_memory, round_up
 from tcwork.experiments.fields import choice, flag, size
 from tcwork.experiments.vocabulary import DTYPES, MATRIX_LAYOUTS, dtypes
 
+LARGE = 64  # the standard deviation of large inputs: attention's activations reach this
+_FLOATS = ("fp64", "fp32", "fp16", "bf16")
+
+
+def _is_plain_and_real(matmul: Matmul) -> bool:
+    return matmul.method == "plain" and matmul.dtype not in ("complex64", "complex32")
+
+
+def _multiplies_fp16(matmul: Matmul) -> bool:
+    is_cast = matmul.autocast == "fp16" and matmul.dtype in ("fp32", "fp16", "bf16")
+    return matmul.method == "plain" and (is_cast or (matmul.dtype, matmul.autocast) == ("fp16", "off"))
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Matmul(Experiment):
@@ -31,6 +43,18 @@ class Matmul(Experiment):
         {"plain": "matmul mm bmm batched", "out": "out=", "loop": "separate", "real-fp16": "real"},
     )  # fmt: skip
     b_layout: str = choice("row_major", "B layout", "nn.Linear's weight is a col_major B", MATRIX_LAYOUTS)
+    data: str = choice(
+        "random", "Values", "random: drawn in the data type. converted: drawn in fp32, so that the error includes "
+        "the conversion. identity: B is the identity. large: attention scores, scaled by 1/√K",
+        {"random": "randn", "converted": "from_fp32", "identity": "eye", "large": "big"}, when=_is_plain_and_real,
+    )  # fmt: skip
+    scale: str = choice(
+        "after", "Scale", "Apply 1/√K to the product, or to A beforehand", {"after": "last", "before": "first"},
+        when=lambda matmul: _is_plain_and_real(matmul) and matmul.data == "large",
+    )  # fmt: skip
+    accumulate: str = choice(
+        "fp32", "Sum in", "The type of the running sums", dtypes("fp32", "fp16"), when=_multiplies_fp16
+    )
     tf32: bool = flag(
         False, "Allow TF32", "PyTorch forbids it for matrix products by default",
         when=lambda matmul: matmul.dtype in ("fp32", "complex64"),
@@ -45,13 +69,32 @@ class Matmul(Experiment):
     def _validate(self) -> None:
         if self.method == "real-fp16" and not self.is_complex:
             raise BadInput(f"method=real-fp16 is for complex64 and complex32; got dtype={self.dtype}.")
+        if self.values in ("identity", "large") and self.dtype not in _FLOATS:
+            raise BadInput(f"data={self.data} is for {', '.join(_FLOATS)}; got dtype={self.dtype}.")
 
     def facts(self) -> dict[str, Any]:
         m, n, k = self.padded_sizes
         is_cast = self.method == "real-fp16" and self.dtype == "complex64"
         is_cast |= self.is_autocast and self.autocast != self.dtype
-        is_copied = is_cast or (m, k) != (self.m, self.k)  # the library then sees a fresh, aligned A
-        return super().facts() | {"m": m, "n": n, "k": k, "offset": 0 if is_copied else self.offset}
+        # The library then sees a fresh, aligned A.
+        is_copied = is_cast or (m, k) != (self.m, self.k) or self.scaling == "before"
+        spread = (LARGE**2 if self.scaling else 1) * (1 if self.scaling == "before" else self.k**0.5)
+        return super().facts() | {
+            "m": m, "n": n, "k": k, "offset": 0 if is_copied else self.offset,
+            "data": self.values, "largest_sum": 4 * spread,
+        }  # fmt: skip
+
+    @property
+    def values(self) -> str:
+        return self.data if _is_plain_and_real(self) else "random"
+
+    @property
+    def scaling(self) -> str | None:
+        return self.scale if self.values == "large" else None
+
+    @property
+    def sums_in_fp16(self) -> bool:
+        return self.accumulate == "fp16" and _multiplies_fp16(self)
 
     @property
     def is_complex(self) -> bool:

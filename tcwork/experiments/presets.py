@@ -19,6 +19,9 @@ INT8 = Conv(dtype="int8")
 INT8X32 = Conv(dtype="int8x32", layout="NCHW_VECT_C")
 THIN_K = GraphMatmul(k=1, engine=0)
 SMALL_COMPLEX = Matmul(m=40, n=40, k=80, dtype="complex64", autocast="fp16")
+IDENTITY = Matmul(dtype="fp32", tf32=True, data="identity")
+LARGE_SCORES = Matmul(data="large")
+NARROW_SUMS = Matmul(accumulate="fp16")
 CHAINED = Attention(path="chained", batch=1, heads=1, seq=10, reorder=True, alignment=2, heuristic="FALLBACK")
 
 PRESETS = (
@@ -36,6 +39,9 @@ PRESETS = (
     Preset("FP32 with default flags", Matmul(dtype="fp32"), "cuda-cores"),
     Preset("FP32 under autocast", Matmul(dtype="fp32", autocast="fp16"), "tensor-cores"),
     Preset("FP16 with an odd K", Matmul(k=4095), "tensor-cores"),
+    Preset("TF32 times the identity", IDENTITY, "tensor-cores"),
+    Preset("FP16 scores that overflow", LARGE_SCORES, "tensor-cores"),
+    Preset("FP16 with FP16 sums", NARROW_SUMS, "tensor-cores"),
     Preset("Healthy FP16", Matmul(), "tensor-cores"),
     Preset("Chained matmuls, asked of an RTX 3090", CHAINED.replace(target_arch="sm_86"), "refused"),
     Preset("The same graph on this GPU", CHAINED, "tensor-cores"),

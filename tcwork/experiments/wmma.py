@@ -44,6 +44,11 @@ class Wmma(Experiment):
         {**MATRIX_LAYOUTS, "as_declared": "matching same"},
     )  # fmt: skip
     data: str = choice("random", "Values", "All-ones input hides most mistakes", {"random": "randn", "ones": ""})
+    target_arch: str = choice(
+        "native", "Compile for", "First compile for this architecture; if that works, run on the GPU at hand",
+        {"native": "none auto", "sm_75": "75 t4 2080ti rtx2080ti", "sm_80": "80 a100", "sm_86": "86 3090 rtx3090",
+         "sm_89": "89 4090 rtx4090", "sm_90": "90 h100", "sm_120": "120 5090 rtx5090"},
+    )  # fmt: skip
     pad_edges: bool = flag(True, "Pad to whole tiles", "Store the arrays with zeros up to whole tiles")
     crt_headers: bool = flag(True, "crt/mma.h found", "Off: compile as if the header were not installed")
     m: int = size(16, "M", "Rows of A")
@@ -60,7 +65,13 @@ class Wmma(Experiment):
             raise BadInput(f"ldm must be 0 or at least {least}, the length of a padded line of A; got {self.ldm}.")
 
     def facts(self) -> dict[str, Any]:
-        return super().facts() | {"tile": "x".join(map(str, self.tile_shape))}
+        return super().facts() | {"tile": "x".join(map(str, self.tile_shape)), "blocks": self.blocks}
+
+    @property
+    def blocks(self) -> int:
+        (m, n, _), (tile_m, tile_n, _) = self.padded_sizes, self.tile_shape
+        warps = -(-self.threads // 32)
+        return -(-(m // tile_m) * (n // tile_n) // warps)
 
     @property
     def tile_shape(self) -> tuple[int, int, int]:

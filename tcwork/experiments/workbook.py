@@ -55,23 +55,26 @@ def workbook_experiments() -> Iterator[Experiment]:
 
 def single_changes(start: Experiment) -> Iterator[Experiment]:
     for name in start.active_fields():
-        yield from _grid(start, {name: start.specs()[name].options or SIZE_STEPS[start.kind][name]})
+        yield from grid(start, {name: start.specs()[name].options or SIZE_STEPS[start.kind][name]})
 
 
 def dropdown_combinations(base: Experiment) -> Iterator[Experiment]:
-    return _grid(base, _dropdowns(base))
+    return grid(base, _dropdowns(base))
 
 
-def _dropdowns(experiment: Experiment) -> dict[str, Sequence[Value]]:
+def _dropdowns(experiment: Experiment) -> Mapping[str, Sequence[Value]]:
     specs = experiment.specs().items()
-    return {name: spec.options for name, spec in specs if spec.control == "choice" or name == "tf32"}
+    menus = {name: spec.options for name, spec in specs if spec.control == "choice" or name == "tf32"}
+    if isinstance(experiment, Wmma):
+        del menus["target_arch"]  # it matters only with the type, and would multiply the list by seven
+    return menus
 
 
 def _first_choices(experiment: Experiment) -> dict[str, Value]:
     return {name: experiment.defaults()[name] for name in _dropdowns(experiment)}
 
 
-def _grid(base: Experiment, axes: Mapping[str, Iterable[Value]]) -> Iterator[Experiment]:
+def grid(base: Experiment, axes: Mapping[str, Iterable[Value]]) -> Iterator[Experiment]:
     for values in itertools.product(*axes.values()):
         with suppress(BadInput):  # such as groups that do not divide the channels
             yield base.replace(**dict(zip(axes, values, strict=True)))
@@ -80,25 +83,26 @@ def _grid(base: Experiment, axes: Mapping[str, Iterable[Value]]) -> Iterator[Exp
 def _forum_cases() -> Iterator[Experiment]:
     """What the five cases try that is more than one change away from a preset."""
     either = ("auto", 1)
-    yield from _grid(INT8, {"algo": either, "c": (3, 132, 144)})
-    yield from _grid(INT8, {"algo": either, "k": (130, 132, 136)})
-    yield from _grid(INT8.replace(k=64), {"algo": either, "c": (4, 8, 12, 16, 20)})
-    yield from _grid(INT8X32, {"algo": either, "c": (48,)})
-    yield from _grid(Conv(c=127), {"algo": either})
-    yield from _grid(Conv(groups=128), {"layout": ("NCHW", "NHWC"), "api": ("cudnn", "torch")})
-    yield from _grid(INT8X32.replace(dtype="int8x4"), {"c": _CHANNELS})
-    yield from _grid(THIN_K, {"k": (2, 4, 7, 8, 1001), "engine": ("A", "FALLBACK")})
-    yield from _grid(GraphMatmul(k=1), {"rank": (2, 4), "alignment": (2, 16)})
+    yield from grid(INT8, {"algo": either, "c": (3, 132, 144)})
+    yield from grid(INT8, {"algo": either, "k": (130, 132, 136)})
+    yield from grid(INT8.replace(k=64), {"algo": either, "c": (4, 8, 12, 16, 20)})
+    yield from grid(INT8X32, {"algo": either, "c": (48,)})
+    yield from grid(Conv(c=127), {"algo": either})
+    yield from grid(Conv(groups=128), {"layout": ("NCHW", "NHWC"), "api": ("cudnn", "torch")})
+    yield from grid(INT8X32.replace(dtype="int8x4"), {"c": _CHANNELS})
+    yield from grid(THIN_K, {"k": (2, 4, 7, 8, 1001), "engine": ("A", "FALLBACK")})
+    yield from grid(GraphMatmul(k=1), {"rank": (2, 4), "alignment": (2, 16)})
     yield SMALL_COMPLEX.replace(dtype="fp32", method="loop", batch=4)
-    yield from _grid(CHAINED.replace(alignment=16), {"scores_dtype": ("same", "fp32"), "head_dim": (32, 60, 64, 128)})
+    yield from grid(CHAINED.replace(alignment=16), {"scores_dtype": ("same", "fp32"), "head_dim": (32, 60, 64, 128)})
     replies: dict[str, Sequence[Value]] = {
         "virtual": (True, False), "reorder": (True, False), "k_layout": ("swapped", "packed"),
         "heuristic": ("FALLBACK", "INSTANT"), "alignment": (2, 4, 16),
     }  # fmt: skip
-    yield from _grid(CHAINED, replies | {"target_arch": ("native", "sm_86", "sm_89")})
+    yield from grid(CHAINED, replies | {"target_arch": ("native", "sm_86", "sm_89")})
     yield from single_changes(Attention(path="chained", batch=1, heads=1, seq=10))
-    yield from _grid(CHAINED.replace(path="sdpa"), {"seq": (10, 1024), "head_dim": (60, 64)})
-    yield from _grid(Attention(path="torch", head_dim=60), {"backend": ("auto", "flash", "efficient", "cudnn")})
-    yield from _grid(Wmma(m=4, n=4, k=4), {"pad_edges": (False, True), "data": ("random", "ones")})
-    yield from _grid(Wmma(), {"ldm": (17, 18), "offset": (1,)})
+    yield from grid(CHAINED.replace(path="sdpa"), {"seq": (10, 1024), "head_dim": (60, 64)})
+    yield from grid(Attention(path="torch", head_dim=60), {"backend": ("auto", "flash", "efficient", "cudnn")})
+    yield from grid(Wmma(m=4, n=4, k=4), {"pad_edges": (False, True), "data": ("random", "ones")})
+    yield from grid(Wmma(), {"ldm": (17, 18), "offset": (1,)})
+    yield from grid(Wmma(), {name: Wmma.specs()[name].options for name in ("dtype", "target_arch")})
     yield Wmma(m=4096, n=4096, k=4096)

@@ -10,17 +10,18 @@ import torch
 from tcwork.gpu.job import Job
 from tcwork.gpu.references import widen
 
-# The largest relative error of one rounding; integers are exact.
+# The largest relative error of one rounding. int8 is that of a typical value, once the largest is scaled to 127.
 _ROUNDOFF = {"fp64": 2**-53, "fp32": 2**-24, "complex64": 2**-24, "tf32": 2**-11, "fp16": 2**-11,
-             "complex32": 2**-11, "bf16": 2**-8, "int32": 0.0}  # fmt: skip
+             "complex32": 2**-11, "bf16": 2**-8, "fp8": 2**-4, "int8": 2**-6, "int32": 0.0}  # fmt: skip
 
 
-def tolerance(*rounded_to: str, terms: int) -> float:
+def tolerance(*rounded_to: str, terms: int, accumulator: str = "fp32") -> float:
     """For sums of `terms` products whose inputs or outputs are rounded to these types on the way."""
     rounding = max(_ROUNDOFF[dtype] for dtype in rounded_to)
-    accumulator = min(rounding, _ROUNDOFF["fp32"])
+    if accumulator == "fp16":  # rounded once an instruction, which is every 4 terms at the most
+        return 4 * rounding + _ROUNDOFF["fp16"] * math.sqrt(terms / 4)
     # Rounded sums drift like the root of their length; Tensor Cores truncate, which drifts linearly.
-    return 4 * rounding + accumulator * (4 * math.sqrt(terms) + terms / 8)
+    return 4 * rounding + min(rounding, _ROUNDOFF["fp32"]) * (4 * math.sqrt(terms) + terms / 8)
 
 
 def check(job: Job) -> tuple[bool, float | None]:

@@ -22,7 +22,8 @@ from typing import Any
 
 from tcwork.errors import TcworkError
 from tcwork.experiments import Experiment
-from tcwork.measurement import Device, Measurement
+from tcwork.measurement import Device, Measurement, Reading
+from tcwork.programs.probes import Probe
 
 START_SECONDS = 180
 RUN_SECONDS = 60
@@ -120,6 +121,16 @@ class Worker:
                 return str(lost)
             return str(reply["denied"]) if "denied" in reply else dict(reply["counted"])
 
+    def probe(self, probe: Probe) -> Reading:
+        with self._lock:
+            if probe.needs_fresh_process:
+                self.close()
+            try:
+                device = self.device()
+                return Reading(device, self._ask({"ask": "probe", "name": probe.name})["readings"])
+            except WorkerLost as lost:
+                raise TcworkError(f"The {probe.name} probe gave no answer. {lost}") from None
+
     def close(self) -> None:
         with self._lock:
             if self._process is not None:
@@ -127,7 +138,9 @@ class Worker:
             self._process = None
 
     def _ask_about(self, ask: str, experiment: Experiment) -> dict[str, Any]:
-        request = {"ask": ask, "experiment": experiment.to_dict()}
+        return self._ask({"ask": ask, "experiment": experiment.to_dict()})
+
+    def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
         self.device()
         process = self._process
         try:

@@ -36,6 +36,7 @@ class Job:
     tolerance: float
     terms: int = 0  # products of unit size in each output, where outputs are plain sums
     unpack: Callable[[Any], torch.Tensor] = lambda output: output  # to the reference's shape
+    explain: Callable[[], str | None] = lambda: None  # what is wrong with the last output
 
 
 def require_memory(needed: int) -> None:

@@ -11,16 +11,19 @@ from typing import Any
 
 import torch
 
+from tcwork.errors import TcworkError
 from tcwork.experiments import Experiment
 from tcwork.gpu import runners
 from tcwork.gpu.activity import ActivityRecorder
 from tcwork.gpu.checker import check
 from tcwork.gpu.counters import Counters, match_counts
 from tcwork.gpu.job import Job, Journal, Refusal
+from tcwork.gpu.runners.standalone import refusals
 from tcwork.gpu.timer import time_call
 from tcwork.kernels import source_hash
 from tcwork.machine import find_gpu
 from tcwork.measurement import Device, Measurement
+from tcwork.programs.probes import PROBES
 
 _MOST_COUNTED_LAUNCHES = 512  # each costs about 4 ms
 _CLOCK_RATE_ATTRIBUTE = 13
@@ -42,12 +45,14 @@ class Session:
         try:
             job = self._prepare(experiment, journal)
             correct, error = check(job)
+            mistake = None if correct else job.explain()
             timing = time_call(job.call, torch.cuda.synchronize, self._activity.capture)
             found = vars(timing) | {
                 "status": "ran",
                 "correct": correct,
                 "error": error,
                 "tolerance": job.tolerance,
+                "reason": mistake,
             }
         except Exception as problem:
             if fault := context_fault():
@@ -76,6 +81,16 @@ class Session:
             return {}
         self._counters = self._counters or Counters()
         return match_counts(names, self._counters.matrix_instructions(job.call, len(names) + 1))
+
+    def probe(self, name: str) -> dict[str, Any]:
+        runners.reset_flags()
+        variables: dict[str, Any] = {}
+        try:
+            with refusals("probe"):
+                exec(compile(PROBES[name].text, "<probe>", "exec"), variables)
+        except Refusal as refusal:
+            raise TcworkError(f"The {name} probe does not run here: {refusal.reason}") from None
+        return dict(variables["readings"])
 
     def _prepare(self, experiment: Experiment, journal: Journal) -> Job:
         self._last = None

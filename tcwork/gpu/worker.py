@@ -61,6 +61,8 @@ def _start_session() -> Callable[[Message], Message]:
     def answer(request: Message) -> Message:
         if request["ask"] == "device":
             return {"device": dataclasses.asdict(session.device)}
+        if request["ask"] == "probe":
+            return {"readings": session.probe(request["name"])}
         experiment = from_dict(request["experiment"])
         if request["ask"] == "measure":
             measurement = session.measure(experiment)

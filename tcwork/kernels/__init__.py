@@ -4,7 +4,9 @@ import hashlib
 from functools import cache
 from pathlib import Path
 
-from tcwork.experiments import Experiment, Wmma
+from tcwork.experiments import Experiment, OwnKernel, Wmma
+
+CELL, SIGNATURE_CHECK = "cell", "signature"  # the file names in the compiler's messages about a learner's kernel
 
 # dtype -> the type in memory, in a fragment and in the accumulator
 _WMMA_TYPES = {
@@ -22,16 +24,33 @@ def wmma_source(wmma: Wmma) -> str:
     defines = [f"#define {name} {value}" for name, value in zip(names, values, strict=True)]
     if wmma.dtype == "tf32":
         defines.append("#define ROUND_TO_TF32")
-    return "\n".join([*defines, "", _read("wmma_matmul.cu")])
+    return "\n".join([*defines, "", read_source("wmma_matmul.cu")])
+
+
+def own_source(own: OwnKernel) -> str:
+    """Numbered as in the learner's cell, whose first line is the magic."""
+    return f'#line 2 "{CELL}"\n{own.source}\n\n#line 1 "{SIGNATURE_CHECK}"\n{read_source("signature_check.cu")}'
+
+
+def kernel_source(experiment: Experiment) -> str | None:
+    """The source that an experiment compiles; None where a library brings the kernels."""
+    match experiment:
+        case Wmma():
+            return wmma_source(experiment)
+        case OwnKernel():
+            return own_source(experiment)
+    return None
 
 
 def source_hash(experiment: Experiment) -> str | None:
-    """Identifies the kernel that an experiment compiles; None where a library brings the kernels."""
-    if not isinstance(experiment, Wmma):
-        return None
-    return hashlib.sha256(wmma_source(experiment).encode()).hexdigest()[:12]
+    source = kernel_source(experiment)
+    return None if source is None else digest(source)
+
+
+def digest(source: str) -> str:
+    return hashlib.sha256(source.encode()).hexdigest()[:12]
 
 
 @cache
-def _read(name: str) -> str:
+def read_source(name: str) -> str:
     return Path(__file__).with_name(name).read_text(encoding="utf-8")

@@ -13,11 +13,13 @@ from tcwork.kernels.headers import include_options
 
 # Matched whole, before the first dot: HFMA2.MMA is ordinary arithmetic.
 _MATRIX_OPCODE = re.compile(r"(?:[HIDBQO]|[HIBQ]G|UTC[HIQO])MMA")
-_OPCODE = re.compile(r"/\*[0-9a-f]+\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)")
+_INSTRUCTION = re.compile(r"/\*[0-9a-f]+\*/\s+(?:@!?U?P\w+\s+)?(([A-Z][\w.]*)[^;\n]*)")
 
 
 class CompileError(TcworkError):
-    """Holds the compiler's own messages."""
+    """Its text is the compiler's error lines, and `log` all that it said."""
+
+    log = ""
 
 
 class ToolchainMissing(TcworkError):
@@ -48,7 +50,10 @@ def compile_cubin(source: str, arch: str, *, hide_crt: bool = False) -> bytes:
             if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
                 log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
                 nvrtc.nvrtcGetProgramLog(program, log)
-                raise CompileError(compiler_errors(log.rstrip(b"\0").decode(errors="replace")))
+                said = log.rstrip(b"\0").decode(errors="replace")
+                failure = CompileError(compiler_errors(said))
+                failure.log = said
+                raise failure
             cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
             nvrtc.nvrtcGetCUBIN(program, cubin)
             return cubin
@@ -78,9 +83,14 @@ def disassemble(cubin: bytes) -> str:
     return done.stdout
 
 
+def matrix_instructions(sass: str) -> list[str]:
+    """Each with its operands, in order."""
+    found = (match for match in _INSTRUCTION.finditer(sass) if _MATRIX_OPCODE.fullmatch(match[2].split(".")[0]))
+    return [match[1].strip() for match in found]
+
+
 def matrix_opcodes_in(sass: str) -> tuple[str, ...]:
-    opcodes = set(_OPCODE.findall(sass))
-    return tuple(sorted(opcode for opcode in opcodes if _MATRIX_OPCODE.fullmatch(opcode.split(".")[0])))
+    return tuple(sorted({instruction.split()[0] for instruction in matrix_instructions(sass)}))
 
 
 @lru_cache(maxsize=256)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tcwork.experiments import Matmul
+from tcwork.experiments.matmul import LARGE
 from tcwork.programs.program import Program, indent, random_tensor, torch_dtype, torch_program, zeros
 
 _OUTPUT_DTYPES = {"int8": "torch.int32", "fp8": "torch.bfloat16"}
@@ -16,11 +17,9 @@ def matmul_program(matmul: Matmul) -> Program:
     inputs = []
     if matmul.active_fields().get("tf32"):
         inputs.append('torch.backends.cuda.matmul.fp32_precision = "tf32"')
-    inputs.append(f"a = {random_tensor((*batch, matmul.m, matmul.k), matmul.dtype)}")
-    if is_column_major:
-        inputs.append(f"b = {random_tensor((*batch, matmul.n, matmul.k), matmul.dtype)}.mT")
-    else:
-        inputs.append(f"b = {random_tensor((*batch, matmul.k, matmul.n), matmul.dtype)}")
+    if matmul.sums_in_fp16:
+        inputs.append("torch.backends.cuda.matmul.allow_fp16_accumulation = True")
+    inputs += _operands(matmul, batch)
     if matmul.offset:
         inputs.append(f"a = a.new_empty(a.numel() + {matmul.offset})[{matmul.offset}:].view_as(a).copy_(a)")
     if matmul.dtype == "fp8":
@@ -45,15 +44,49 @@ def matmul_program(matmul: Matmul) -> Program:
         product = _complex_as_real(a, b, crop, is_batched=bool(batch))
     elif matmul.method == "loop":
         product = [f"return [{_product(matmul, 'x', 'y')}{crop} for x, y in zip({a}, {b})]"]
+    elif matmul.scaling == "before":
+        product = [f"return {_product(matmul, f'{a} * scale', b)}{crop}"]
     else:
-        product = [f"return {_product(matmul, a, b)}{crop}"]
+        product = [f"return {_product(matmul, a, b)}{crop}{' * scale' if matmul.scaling else ''}"]
     if matmul.autocast != "off":
         product = [f'with torch.autocast("cuda", {torch_dtype(matmul.autocast)}):', *indent(product)]
 
     wide = "torch.complex128" if matmul.is_complex else "torch.float64"
     check = ["out = torch.stack(out)"] if matmul.method == "loop" else []
-    check.append(f"reference = a.to({wide}) @ b.to({wide})")
+    if is_quantized(matmul):
+        check.append("out = out * a_step * b_step")
+    left, right = reference_operands(matmul)
+    check.append(f"reference = {left}.to({wide}) @ {right}.to({wide}){' * scale' if matmul.scaling else ''}")
     return torch_program(["import torch"], inputs, call + product, check)
+
+
+def reference_operands(matmul: Matmul) -> tuple[str, str]:
+    """The names of the variables that hold the true values."""
+    return ("a32", "b32") if matmul.values == "converted" else ("a", "b")
+
+
+def is_quantized(matmul: Matmul) -> bool:
+    return matmul.values == "converted" and matmul.dtype == "int8"
+
+
+def _operands(matmul: Matmul, batch: tuple[int, ...]) -> list[str]:
+    left, right = reference_operands(matmul)
+    drawn = "fp32" if matmul.values == "converted" else matmul.dtype
+    b_shape, turn = ((matmul.n, matmul.k), ".mT") if matmul.b_layout == "col_major" else ((matmul.k, matmul.n), "")
+    a, b = random_tensor((*batch, matmul.m, matmul.k), drawn), random_tensor((*batch, *b_shape), drawn)
+    if matmul.values == "identity":
+        b = f'torch.eye({b_shape[0]}, {b_shape[1]}, dtype={torch_dtype(drawn)}, device="cuda")'
+        b += f".repeat{(*batch, 1, 1)}" if batch else ""
+    factor = f"{LARGE} * " if matmul.scaling else ""
+    lines = [f"{left} = {factor}{a}", f"{right} = {factor}{b}{turn}"]
+    if matmul.scaling:
+        lines.append(f"scale = {matmul.k} ** -0.5")
+    if is_quantized(matmul):
+        lines.append("a_step, b_step = a32.abs().max() / 127, b32.abs().max() / 127")
+        lines.append("a, b = (a32 / a_step).round().to(torch.int8), (b32 / b_step).round().to(torch.int8)")
+    elif matmul.values == "converted":
+        lines.append(f"a, b = a32.to({torch_dtype(matmul.dtype)}), b32.to({torch_dtype(matmul.dtype)})")
+    return lines
 
 
 def _product(matmul: Matmul, a: str, b: str) -> str:

@@ -20,10 +20,7 @@ _NUMPY_TYPES = {
 
 def wmma_program(wmma: Wmma) -> Program:
     m, n, k = wmma.padded_sizes
-    tile_m, tile_n, _ = wmma.tile_shape
     a, b = wmma.storage
-    warps = -(-wmma.threads // 32)
-    blocks = -(-(m // tile_m) * (n // tile_n) // warps)
     pitch = n if wmma.pad_edges else wmma.n
     options = ', options=include_options("crt/mma.h", cuda_major)' if wmma.crt_headers else ""
     filling = "np.zeros(offset + length, lines.dtype)" if wmma.pad_edges else "draw(offset + length)  # stale data"
@@ -40,7 +37,7 @@ SOURCE = r"""
 {wmma_source(wmma)}"""
 
 
-{_header_search()}
+{header_search()}
 
 def draw(shape):
 {_draw(wmma)}
@@ -66,7 +63,7 @@ m, n, k, lda, ldb = np.int32([{m}, {n}, {k}, {a.ldm}, {b.ldm}])
 
 
 def call():
-    kernel(({blocks},), ({wmma.threads},), (a_gpu, b_gpu, c_gpu, m, n, k, lda, ldb))
+    kernel(({wmma.blocks},), ({wmma.threads},), (a_gpu, b_gpu, c_gpu, m, n, k, lda, ldb))
     return c_gpu[:{wmma.m * pitch}].reshape({wmma.m}, {pitch})[:, :{wmma.n}]'''
     report = """\
 out = call().get()
@@ -76,7 +73,7 @@ print("relative error", np.linalg.norm(out - reference) / np.linalg.norm(referen
 
 
 @cache
-def _header_search() -> str:
+def header_search() -> str:
     return inspect.getsource(include_options)
 
 

@@ -7,7 +7,6 @@ import dataclasses
 import hashlib
 import json
 import math
-import os
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,8 +15,10 @@ from typing import Any
 from tcwork.errors import BadInput
 from tcwork.experiments import Experiment, from_dict
 from tcwork.experiments.base import Key
+from tcwork.files import read_versioned, write_whole
 from tcwork.kernels import source_hash
-from tcwork.measurement import Device, Measurement
+from tcwork.measurement import Device, Measurement, Reading
+from tcwork.programs.probes import Probe
 
 FORMAT, VERSION = "tcwork-recording", 1
 _SHARED_LISTS = ("attempts", "library_calls")
@@ -31,24 +32,15 @@ class Recording:
         self.device, self.date, self.path = device, date, path
         self._entries: dict[Key, dict[str, Any]] = {}
         self._shared: dict[str, Any] = {}  # names, reasons and call lists recur, so each is stored once
+        self._probes: dict[str, dict[str, Any]] = {}
 
     @classmethod
     def load(cls, path: Path) -> Recording:
-        try:
-            data = json.loads(path.read_bytes(), parse_constant=_reject_constant)
-        except OSError as error:
-            raise BadInput(f"The recording {path} cannot be read: {error.strerror}.") from None
-        except ValueError as error:
-            raise BadInput(f"The recording {path} is damaged: it is not whole JSON ({error}).") from None
-        if not isinstance(data, dict) or data.get("format") != FORMAT:
-            raise BadInput(f"{path} is not a tcwork recording.")
-        if data.get("version") != VERSION:
-            raise BadInput(
-                f"{path} has format version {data.get('version')!r}; this tcwork reads {VERSION}. Upgrade tcwork."
-            )
+        data = read_versioned(path, "recording", FORMAT, VERSION)
         try:
             recording = cls(Device.from_dict(data["device"]), data["date"], path)
             recording._shared = dict(data["shared"])
+            recording._probes = {name: dict(entry) for name, entry in data.get("probes", {}).items()}
             recording._entries = {frozenset(entry["experiment"].items()): entry for entry in data["entries"]}
         except _DAMAGE as error:
             raise BadInput(f"The recording {path} is damaged ({error!r}).") from None
@@ -64,13 +56,9 @@ class Recording:
         }
         entries = ",\n".join(sorted(map(_compact, self._entries.values())))
         shared = ",\n".join(f'"{name}":{_compact(value)}' for name, value in sorted(self._shared.items()))
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = self.path.with_name(f".{self.path.name}.{os.getpid()}")
-        with unfinished.open("w", encoding="utf-8", newline="\n") as file:
-            file.write(f'{_compact(header)[:-1]},\n"entries":[\n{entries}\n],\n"shared":{{\n{shared}\n}}}}\n')
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(self.path)
+        probes = ",\n".join(f'"{name}":{_compact(value)}' for name, value in sorted(self._probes.items()))
+        body = f'"entries":[\n{entries}\n],\n"probes":{{\n{probes}\n}},\n"shared":{{\n{shared}\n}}'
+        write_whole(self.path, f"{_compact(header)[:-1]},\n{body}}}\n")
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -105,6 +93,15 @@ class Recording:
             return self._decode(entry)
         except _DAMAGE as error:
             raise BadInput(f"The recording {self.path} is damaged at {experiment} ({error!r}).") from None
+
+    def add_reading(self, probe: Probe, reading: Reading) -> None:
+        self._probes[probe.name] = {"source_hash": probe.source_hash, "values": reading.values}
+
+    def reading(self, probe: Probe) -> Reading | None:
+        """None if it was not recorded, or was recorded from another version of the probe."""
+        entry = self._probes.get(probe.name, {})
+        is_current = entry.get("source_hash") == probe.source_hash and "values" in entry
+        return Reading(self.device, entry["values"]) if is_current else None
 
     def nearest(self, experiment: Experiment, count: int = 3) -> list[Experiment]:
         """The fewest changed fields first; then changed sizes before changed choices; then the closest sizes."""
@@ -167,10 +164,6 @@ class Recording:
         if "reason" in entry:
             data["reason"] = self._shared[entry["reason"]]
         return Measurement.from_dict(data)
-
-
-def _reject_constant(name: str) -> None:
-    raise ValueError(f"{name} is no measurement")
 
 
 def _compact(value: Any) -> str:

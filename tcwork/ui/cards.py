@@ -15,16 +15,20 @@ from tcwork.experiments.base import describe_fields
 from tcwork.measurement import Attempt
 from tcwork.result import Fix, Result
 from tcwork.ui import words
-from tcwork.ui.figures import COLOURS
+from tcwork.ui.plot_style import COLOURS
 
-_SIGNS = {"good": "✓", "slow": "△", "bad": "✕", "neutral": "○"}
+SIGNS = {"good": "✓", "slow": "△", "bad": "✕", "neutral": "○"}
 _REASON_LINES = 7
+_MOST_OPEN_ROWS = 8
 _HOST_BOUND = 2  # the wall time is worth showing once it is this many times the kernel time
 
 
 @cache
-def stylesheet() -> str:
-    return f"<style>{Path(__file__).with_name('style.css').read_text(encoding='utf-8')}</style>"
+def stylesheet(*names: str) -> str:
+    """Every output carries its own, so it holds only the named sheets, on one line."""
+    folder = Path(__file__).with_name("styles")
+    css = "".join((folder / f"{name}.css").read_text(encoding="utf-8") for name in ("base", *names))
+    return "<style>" + re.sub(r"\s*\n\s*|/\*.*?\*/", "", css) + "</style>"
 
 
 def prose(text: str) -> str:
@@ -34,8 +38,16 @@ def prose(text: str) -> str:
 def banner(tone: words.Tone, title: str, lines: Iterable[str]) -> str:
     rest = "".join(f'<div class="tcw-soft">{escape(line)}</div>' for line in lines)
     return (
-        f'<div class="tcw-banner tcw-{tone}"><div class="tcw-verdict">{_SIGNS[tone]} {escape(title)}</div>{rest}</div>'
+        f'<div class="tcw-banner tcw-{tone}"><div class="tcw-verdict">{SIGNS[tone]} {escape(title)}</div>{rest}</div>'
     )
+
+
+def note(tone: words.Tone, text: str, opening: str = "") -> str:
+    return f'<div class="tcw-fix tcw-{tone}">{opening and f"<b>{escape(opening)}</b> "}{prose(text)}</div>'
+
+
+def soft(text: str) -> str:
+    return f'<div class="tcw-soft">{prose(text)}</div>'
 
 
 def summary(result: Result) -> str:
@@ -69,14 +81,12 @@ def fix_note(fix: Fix, opening: str = "Measured fix") -> str:
     text = words.fix_summary(fix)
     if text is None:
         return ""
-    if not fix.worked:
-        return f'<div class="tcw-fix tcw-neutral">{prose(text)}</div>'
-    return f'<div class="tcw-fix tcw-good"><b>{opening}</b> {prose(text)}</div>'
+    return note("good", text, opening) if fix.worked else note("neutral", text)
 
 
 def nearest(result: Result) -> str:
     choices = (f"`{describe_fields(other.changes_from(result.experiment))}`" for other in result.nearest)
-    return f'<div class="tcw-fix tcw-neutral"><b>Nearest recorded:</b> {prose(" or ".join(choices))}</div>'
+    return note("neutral", " or ".join(choices), "Nearest recorded:")
 
 
 def results_table(results: Sequence[Result], labels: Sequence[str]) -> str:
@@ -102,8 +112,12 @@ def results_table(results: Sequence[Result], labels: Sequence[str]) -> str:
         ]
 
     header = ["Run", "Kernel time", "Rate", "Tensor Cores (evidence)", "Error", "Findings"]
-    origin = next((result for result in results if result.source), results[0])
-    return table(header, map(row, results, labels)) + f'<div class="tcw-soft">{escape(words.provenance(origin))}</div>'
+    whole = table(header, map(row, results, labels))
+    return folded(f"All {len(results)} runs", whole) if len(results) > _MOST_OPEN_ROWS else whole
+
+
+def provenance(results: Sequence[Result]) -> str:
+    return soft(words.provenance(next((result for result in results if result.source), results[0])))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -112,7 +126,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
 
 
-def _folded(title: str, html: str) -> str:
+def folded(title: str, html: str) -> str:
     return f'<details><summary class="tcw-soft">{title}</summary>{html}</details>'
 
 
@@ -131,7 +145,7 @@ def _statistics(result: Result) -> str:
     ]
     if measured.wall_us and measured.wall_us > _HOST_BOUND * measured.gpu_us:
         cells.append((words.duration(measured.wall_us), "wall time of a call"))
-    inner = "".join(f'<div><b>{value}</b><span class="tcw-soft">{caption}</span></div>' for value, caption in cells)
+    inner = "".join(f'<div><b>{value}</b> <span class="tcw-soft">{caption}</span></div>' for value, caption in cells)
     return f'<div class="tcw-stats">{inner}</div>'
 
 
@@ -140,7 +154,7 @@ def _kernel(kernel: JudgedKernel) -> str:
     tokens = decode(kernel.name)
     return (
         f'<details><summary><span class="tcw-swatch" style="background:{COLOURS[kernel.role]}"></span>'
-        f'<span>{words.ROLES[kernel.role]}</span><span class="tcw-time">{words.duration(kernel.gpu_us)}</span>'
+        f'<span>{words.ROLES[kernel.role]}</span> <span class="tcw-time">{words.duration(kernel.gpu_us)}</span> '
         f'<span class="tcw-name">{repeats}{escape(short_name(kernel.name))}</span></summary>'
         f"{table(['Token', 'Meaning'], tokens) if tokens else ''}<pre>{escape(kernel.name)}</pre></details>"
     )
@@ -153,7 +167,7 @@ def _reason(result: Result) -> str:
     # cuDNN's first reason is the one that matters, and a compiler's first error.
     count = 2 if result.measurement.library_calls else 1 if result.measurement.stage == "compilation" else _REASON_LINES
     first, rest = (escape("\n".join(part)) for part in (lines[:count], lines[count:]))
-    more = rest and _folded("The rest of the message", f"<pre>{rest}</pre>")
+    more = rest and folded("The rest of the message", f"<pre>{rest}</pre>")
     return f"<pre>{first}</pre>{more}"
 
 
@@ -168,7 +182,7 @@ def _attempts(attempts: Sequence[Attempt]) -> str:
         rows = ([a.candidate + (" ← called" if a.chosen else ""), status(a), a.detail] for a in attempts)
         supported = sum(status(attempt) == "SUCCESS" for attempt in attempts)
         title = f"cuDNN's v7 algorithm list: {supported} of {len(attempts)} entries are supported"
-        return _folded(title, table(["Algorithm", "Status", "Math"], rows))
+        return folded(title, table(["Algorithm", "Status", "Math"], rows))
     # The last refusal's reason already stands above the table.
     notes = (a.detail.partition("\n")[0] if a is not attempts[-1] or status(a) == "SUCCESS" else "" for a in attempts)
     rows = ([a.candidate, a.stage, status(a), note] for a, note in zip(attempts, notes, strict=True))

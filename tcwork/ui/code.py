@@ -15,11 +15,11 @@ from tcwork.result import Fix, Result
 def code_view(result: Result, fix: Fix | None) -> str:
     parts = []
     if fix and fix.after and fix.worked:
-        parts.append(_section("The fix", code_diff(fix.before, fix.after), "diff", "tcw-diff"))
+        parts.append(section("The fix", code_diff(fix.before, fix.after), "diff", "tcw-diff"))
     if program_for(result.experiment):
-        parts.append(_section("A program that runs without tcwork", result.code, "python"))
+        parts.append(section("A program that runs without tcwork", result.code, "python"))
     elif result.code:
-        parts.append(_section("The cuDNN calls that were made, apart from look-ups and clean-up", result.code, "c"))
+        parts.append(section("The cuDNN calls that were made, apart from look-ups and clean-up", result.code, "c"))
     else:
         parts.append("<p>No cuDNN call was made.</p>")
     return "".join(parts)
@@ -30,6 +30,6 @@ def code_diff(before: Result, after: Result) -> str:
     return "\n".join(line for line in list(lines)[2:] if not line.startswith("@@"))
 
 
-def _section(title: str, code: str, language: str, style: str = "") -> str:
+def section(title: str, code: str, language: str, style: str = "") -> str:
     marked_up = highlight(code, get_lexer_by_name(language), HtmlFormatter(nowrap=True))
     return f'<div class="tcw-code {style}"><p class="tcw-soft">{title}</p><pre>{marked_up}</pre></div>'

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from IPython.display import display
@@ -24,26 +24,61 @@ def figure_bundle(figure: Figure) -> dict[str, Any]:
 def comparison_figure(comparison: Comparison) -> Figure:
     if comparison.swept:
         return figures.sweep_lines(comparison.results, comparison.swept)
-    return figures.kernel_bars(comparison.results, _labels(comparison.results))
+    return figures.kernel_bars(comparison.results, labels_of(comparison))
+
+
+def labels_of(comparison: Comparison) -> Sequence[str]:
+    return comparison.labels or words.labels([result.experiment for result in comparison])
 
 
 def show_result(result: Result) -> None:
-    _show_html(cards.summary(result), repr(result))
+    show_html(cards.summary(result), repr(result), "cards")
     fix = result.fix() if result.source else None
     _show_bars(result, fix)
     closing = cards.fix_note(fix) if fix else cards.nearest(result)
-    _show_html(cards.details(result) + cards.explanation(result) + closing, "<explanation>")
+    show_html(cards.details(result) + cards.explanation(result) + closing, "<explanation>", is_styled=False)
+    if twin := result.recorded_twin:
+        _introduce_twin(result, twin)
+        show_result(twin)
 
 
 def show_fix(fix: Fix) -> None:
-    origin = f'<div class="tcw-soft">{cards.prose(words.provenance(fix.before))}</div>'
-    _show_html((cards.fix_note(fix) or cards.prose(repr(fix))) + origin, repr(fix))
+    show_html((cards.fix_note(fix) or cards.prose(repr(fix))) + cards.provenance([fix.before]), repr(fix))
     _show_bars(fix.before, fix)
+    if twin := fix.before.recorded_twin:
+        _introduce_twin(fix.before, twin)
+        show_fix(twin.fix())
 
 
-def show_comparison(comparison: Comparison) -> None:
-    display(figure_bundle(comparison.figure), raw=True)
-    _show_html(cards.results_table(comparison.results, _labels(comparison.results)), repr(comparison))
+def _results_table(comparison: Comparison) -> str:
+    return cards.results_table(comparison.results, labels_of(comparison))
+
+
+def show_comparison(
+    comparison: Comparison,
+    draw: Callable[[Comparison], Figure] = comparison_figure,
+    tabulate: Callable[[Comparison], str] = _results_table,
+) -> None:
+    show_figure(draw(comparison))
+    show_html(tabulate(comparison) + cards.provenance(comparison), repr(comparison))
+    if twin := comparison.recorded_twin:
+        _introduce_twin(comparison[0], twin[0])
+        show_comparison(twin, draw, tabulate)
+
+
+def show_figure(figure: Figure) -> None:
+    display(figure_bundle(figure), raw=True)
+
+
+def show_html(html: str, plain: str, *sheets: str, is_styled: bool = True) -> None:
+    """`is_styled` is false for a part that follows another of the same display, which brought the styles."""
+    styles = cards.stylesheet(*sheets) if is_styled else ""
+    display({"text/html": f'{styles}<div class="tcw">{html}</div>', "text/plain": plain}, raw=True)
+
+
+def _introduce_twin(live: Result, twin: Result) -> None:
+    text = f"The {live.device.name} cannot show all of this. Below is the same, recorded on an {twin.device.name}."
+    show_html(cards.note("neutral", text, "For comparison."), text, is_styled=False)
 
 
 def _show_bars(result: Result, fix: Fix | None) -> None:
@@ -51,12 +86,4 @@ def _show_bars(result: Result, fix: Fix | None) -> None:
     if fix and fix.after:
         bars[f"With {describe_fields(fix.changes)}"] = fix.after
     if any(shown.kernels for shown in bars.values()):
-        display(figure_bundle(figures.kernel_bars(list(bars.values()), list(bars))), raw=True)
-
-
-def _labels(results: Sequence[Result]) -> list[str]:
-    return words.labels([result.experiment for result in results])
-
-
-def _show_html(html: str, plain: str) -> None:
-    display({"text/html": f'{cards.stylesheet()}<div class="tcw">{html}</div>', "text/plain": plain}, raw=True)
+        show_figure(figures.kernel_bars(list(bars.values()), list(bars)))

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from html import escape
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import plotly.graph_objects as go
@@ -13,19 +12,18 @@ from tcwork.diagnosis.kernel_names import short_name
 from tcwork.experiments.base import describe_fields
 from tcwork.result import Result
 from tcwork.ui import words
+from tcwork.ui.plot_style import COLOURS, INK, axis, plain_text, themed
 
-# Okabe and Ito's palette. Each role also has a pattern and a marker, so that colour is never the only cue.
-COLOURS = {"tensor": "#009E73", "plain": "#D55E00", "conversion": "#56B4E9", "unknown": "#999999"}
 _PATTERNS = {"tensor": "", "plain": "/", "conversion": ".", "unknown": "x"}
 _MARKERS = {
     "Tensor Cores": ("circle", COLOURS["tensor"]),
     "Plain cores": ("square", COLOURS["plain"]),
     "Unknown cores": ("diamond", COLOURS["unknown"]),
-    "Wrong numbers": ("x", "#CC79A7"),
+    "Wrong numbers": ("x", COLOURS["wrong"]),
 }
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
-_INK, _GRID = "#808080", "rgba(128,128,128,0.22)"  # legible on white and on black
 _ROW_PIXELS, _LONGEST_LABEL = 38, 96
+_NARROW_RANGE, _WIDE_RANGE = 8, 100  # the ratios of largest to smallest value that decide on a log scale
 
 
 def kernel_bars(results: Sequence[Result], labels: Sequence[str]) -> go.Figure:
@@ -35,13 +33,14 @@ def kernel_bars(results: Sequence[Result], labels: Sequence[str]) -> go.Figure:
     for row, (result, label) in enumerate(zip(results, labels, strict=True)):
         start = 0.0
         for kernel in result.kernels:
-            hover = f"{_plain(short_name(kernel.name))}<br>{words.duration(kernel.gpu_us)}"
+            hover = f"{plain_text(short_name(kernel.name))}<br>{words.duration(kernel.gpu_us)}"
             segments[kernel.role].append((row, start, kernel.gpu_us, hover))
             start += kernel.gpu_us
         shown = label if len(label) <= _LONGEST_LABEL else f"{label[:_LONGEST_LABEL]}…"
         at_row = {"y": row, "xanchor": "left", "showarrow": False}
         annotations += [
-            at_row | {"x": 0, "yshift": 15, "text": _plain(shown), "hovertext": _plain(label), "font": {"size": 11}},
+            at_row
+            | {"x": 0, "yshift": 15, "text": plain_text(shown), "hovertext": plain_text(label), "font": {"size": 11}},
             at_row | {"x": start, "xshift": 3 if start else 0, "text": f"<b>{words.outcome(result)}</b>"},
         ]
 
@@ -64,19 +63,19 @@ def kernel_bars(results: Sequence[Result], labels: Sequence[str]) -> go.Figure:
             )  # fmt: skip
     longest = max((result.gpu_us or 0 for result in results), default=0) or 1
     room_for_text = 1.4 if any(result.correct is False for result in results) else 1.16
-    layout = _layout(
+    layout = themed(
         height=72 + _ROW_PIXELS * len(results),
         margin={"l": 8, "r": 8, "t": 26, "b": 40},
         barmode="overlay",
         annotations=annotations,
-        xaxis=_axis("Kernel time (µs)", range=[0, longest * room_for_text], fixedrange=True),
+        xaxis=axis("Kernel time (µs)", range=[0, longest * room_for_text], fixedrange=True),
         yaxis={"visible": False, "range": [len(results) - 0.65, -0.65], "fixedrange": True},
     )
     return go.Figure(bars, layout)
 
 
-def sweep_lines(results: Sequence[Result], swept: Sequence[str]) -> go.Figure:
-    """Time against the first swept field, a line for each combination of the others."""
+def sweep_lines(results: Sequence[Result], swept: Sequence[str], quantity: str = "gpu_us") -> go.Figure:
+    """Time or error against the first swept field, a line for each combination of the others."""
     along, *others = swept
     spec = results[0].experiment.specs()[along]
 
@@ -93,69 +92,68 @@ def sweep_lines(results: Sequence[Result], swept: Sequence[str]) -> go.Figure:
         # A missing time breaks the line: nothing is interpolated.
         traces.append(
             go.Scatter(
-                x=[position(result) for result in ordered], y=[result.gpu_us for result in ordered], mode="lines",
-                name=_plain(name), showlegend=bool(name), hoverinfo="skip",
-                line={"color": _INK, "width": 1, "dash": _DASHES[index % len(_DASHES)]},
+                x=[position(result) for result in ordered], y=[getattr(result, quantity) for result in ordered],
+                mode="lines", name=plain_text(name), showlegend=bool(name), hoverinfo="skip",
+                line={"color": INK, "width": 1, "dash": _DASHES[index % len(_DASHES)]},
             )
         )  # fmt: skip
 
     timed = [result for result in results if result.gpu_us is not None]
-    for name, (symbol, colour) in _MARKERS.items():
-        if points := [result for result in timed if _marker_name(result) == name]:
-            traces.append(
-                go.Scatter(
-                    x=[position(result) for result in points], y=[result.gpu_us for result in points], mode="markers",
-                    name=name, marker={"symbol": symbol, "color": colour, "size": 9}, hoverinfo="text",
-                    hovertext=[f"{_plain(repr(result.experiment))}<br>{words.outcome(result)}" for result in points],
-                )
-            )  # fmt: skip
+    traces += verdict_markers(timed, position, lambda result: getattr(result, quantity))
     for status in dict.fromkeys(words.outcome(result) for result in results if result.gpu_us is None):
         symbol = "circle-open" if status == "not recorded" else "x-thin-open"
         xs = [position(result) for result in results if words.outcome(result) == status]
         traces.append(
             go.Scatter(
                 x=xs, y=[0.04] * len(xs), yaxis="y2", mode="markers", name=status.capitalize(), hoverinfo="x+name",
-                marker={"symbol": symbol, "color": _INK, "size": 9},
+                marker={"symbol": symbol, "color": INK, "size": 9},
             )
         )  # fmt: skip
-    layout = _layout(
+    xs = [position(result) for result in results]
+    x_type = "category" if spec.control != "size" else "log" if max(xs) > _WIDE_RANGE * min(xs) > 0 else "linear"
+    ticks = {"tickvals": sorted(set(xs))} if x_type == "log" else {}
+    layout = themed(
         height=340,
         margin={"l": 64, "r": 16, "t": 32, "b": 44},
-        xaxis=_axis(f"{spec.label} ({along})", type="linear" if spec.control == "size" else "category"),
-        yaxis=_axis("Kernel time (µs, log scale)", type="log", dtick="D2", tickformat=",~r"),
+        xaxis=axis(f"{spec.label} ({along})", type=x_type, **ticks),
+        yaxis=_time_axis([result.gpu_us or 0 for result in timed]) if quantity == "gpu_us" else error_axis(),
         yaxis2={"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
     )
     return go.Figure(traces, layout)
+
+
+def verdict_markers(
+    results: Sequence[Result],
+    x: Callable[[Result], Any],
+    y: Callable[[Result], Any],
+    labels: Mapping[Result, str] | None = None,
+    label_position: str = "top center",
+) -> list[go.Scatter]:
+    """A point for each result, whose shape and colour give its verdict."""
+    return [
+        go.Scatter(
+            x=[x(result) for result in points], y=[y(result) for result in points], name=name,
+            mode="markers+text" if labels else "markers", marker={"symbol": symbol, "color": colour, "size": 9},
+            text=labels and [plain_text(labels[result]) for result in points], textposition=label_position,
+            hovertext=[f"{plain_text(repr(result.experiment))}<br>{words.outcome(result)}" for result in points],
+            hoverinfo="text", cliponaxis=False,
+        )
+        for name, (symbol, colour) in _MARKERS.items()
+        if (points := [result for result in results if _marker_name(result) == name])
+    ]  # fmt: skip
+
+
+def error_axis() -> dict[str, Any]:
+    return axis("Relative error (log scale)", type="log", dtick="D2", tickformat=".0e")
+
+
+def _time_axis(times: Sequence[float]) -> dict[str, Any]:
+    if times and max(times) < _NARROW_RANGE * min(times):
+        return axis("Kernel time (µs)", rangemode="tozero")
+    return axis("Kernel time (µs, log scale)", type="log", dtick="D2", tickformat=",~r")
 
 
 def _marker_name(result: Result) -> str:
     if not result.correct:
         return "Wrong numbers"
     return {"tensor-cores": "Tensor Cores", "cuda-cores": "Plain cores", "unknown": "Unknown cores"}[result.verdict]
-
-
-def _plain(text: str) -> str:
-    """plotly reads a subset of HTML in labels."""
-    return escape(text, quote=False)
-
-
-def _axis(title: str, **settings: Any) -> dict[str, Any]:
-    return {
-        "title": {"text": title, "standoff": 4, "font": {"size": 12}},
-        "gridcolor": _GRID,
-        "zeroline": False,
-        "exponentformat": "none",
-        **settings,
-    }
-
-
-def _layout(**settings: Any) -> dict[str, Any]:
-    return {
-        "template": "none",
-        "paper_bgcolor": "rgba(0,0,0,0)",
-        "plot_bgcolor": "rgba(0,0,0,0)",
-        "font": {"color": _INK, "size": 12, "family": "system-ui, sans-serif"},
-        "showlegend": True,
-        "legend": {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
-        **settings,
-    }

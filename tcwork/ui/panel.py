@@ -70,7 +70,13 @@ class Playground(widgets.HBox):
             layout={"align_items": "center", "margin": "6px 0 0"},
         )
         output = widgets.VBox([self._body, actions]).add_class("tcw-output")
-        super().__init__([widgets.HTML(cards.stylesheet(), layout={"display": "none"}), self._controls.box, output])
+        super().__init__(
+            [
+                widgets.HTML(cards.stylesheet("cards", "code", "panel"), layout={"display": "none"}),
+                self._controls.box,
+                output,
+            ]
+        )
         self.add_class("tcw").add_class("tcw-panel").add_class(f"tcw-{start.kind}")
         self._run_choice()
 
@@ -141,7 +147,8 @@ class Playground(widgets.HBox):
         if self._applied and self._applied.after and self._applied.after.experiment.key != result.experiment.key:
             self._applied = None
 
-        self._summary.value = cards.summary(result)
+        twin = words.twin_note(result)
+        self._summary.value = cards.summary(result) + (cards.note("neutral", twin) if twin else "")
         self._draw()
         self._details.value = cards.details(result)
         self._explanation.value = cards.explanation(result)

@@ -15,7 +15,9 @@ def report(result: Result) -> str:
         f"{result.experiment.kind} {describe_fields(result.experiment.active_fields())}",
         "",
         words.headline(result)[1],
-        *filter(None, [words.evidence(result), words.provenance(result), *words.remarks(result)]),
+        *filter(
+            None, [words.evidence(result), words.provenance(result), *words.remarks(result), words.twin_note(result)]
+        ),
     ]
     if ignored := result.experiment.ignored_fields():
         lines.append(f"No effect with these settings: {', '.join(ignored)}")

@@ -46,7 +46,7 @@ def rate(result: Result) -> str:
 
 
 def question_asked(result: Result) -> str | None:
-    """The other architecture that cuDNN was asked about, if any."""
+    """The other architecture that cuDNN or the compiler was asked about, if any."""
     arch = result.experiment.active_fields().get("target_arch", "native")
     return None if arch == "native" else str(arch)
 
@@ -65,7 +65,11 @@ def headline(result: Result) -> tuple[Tone, str]:
     if result.status == "refused":
         arch = question_asked(result)
         if arch and arch in stage:
-            return "bad", f"Asked about an {arch} card, cuDNN refuses."
+            is_compiled = stage.startswith("compilation")
+            return (
+                "bad",
+                f"It does not compile for {arch}." if is_compiled else f"Asked about an {arch} card, cuDNN refuses.",
+            )
         return "bad", f"Refused at the {stage} stage."
     if not result.correct:
         return "bad", "Wrong numbers, and no error was raised."
@@ -75,6 +79,8 @@ def headline(result: Result) -> tuple[Tone, str]:
         return "slow", "Tensor Cores did not run."
     if any(finding.harm == "wrong" for finding in result.findings):
         return "slow", "Tensor Cores ran, but the code has a hidden bug."
+    if any(finding.harm == "inexact" for finding in result.findings):
+        return "slow", "Tensor Cores ran, and precision was lost."
     return ("slow", "Tensor Cores ran, but not well.") if result.findings else ("good", "Tensor Cores ran.")
 
 
@@ -99,18 +105,31 @@ def evidence(result: Result) -> str | None:
 
 
 def remarks(result: Result) -> list[str]:
-    if opcodes := result.measurement.matrix_opcodes:
-        return [f"The kernel's machine code holds {', '.join(opcodes)}."]
+    opcodes, stage = result.measurement.matrix_opcodes, result.measurement.stage or ""
+    said = [f"The kernel's machine code holds {', '.join(opcodes)}."] if opcodes else []
+    if stage.startswith("heuristics for"):
+        said.append("This is cuDNN's answer, not a run on such a card.")
+    return said + _answer_only(result)
+
+
+def twin_note(result: Result) -> str | None:
+    """One sentence on what the recorded card does with what this one cannot."""
+    twin = result.recorded_twin
+    if twin is None:
+        return None
+    return f"{origin(twin)}, for comparison: {headline(twin)[1].removesuffix('.')} ({outcome(twin)})."
+
+
+def _answer_only(result: Result) -> list[str]:
     arch = question_asked(result)
-    if arch and result.status == "ran":
-        return [_answer_only(arch)]
-    if arch and arch in (result.measurement.stage or ""):
-        return ["This is cuDNN's answer, not a run on such a card."]
-    return []
-
-
-def _answer_only(arch: str) -> str:
-    return f"cuDNN says that an {arch} card would take it; the run was on the card named here."
+    if not arch or result.status != "ran":
+        return []
+    claim = (
+        f"It compiles for {arch}"
+        if result.experiment.kind == "wmma"
+        else f"cuDNN says that an {arch} card would take it"
+    )
+    return [f"{claim}; the run was on the card named here."]
 
 
 def fix_summary(fix: Fix) -> str | None:
@@ -131,8 +150,7 @@ def fix_summary(fix: Fix) -> str | None:
         parts.append(f"error {relative_error(after)}")
     elif relative_error(before) != relative_error(after):
         parts.append(f"error {relative_error(before)} → {relative_error(after)}")
-    caveats = [_answer_only(arch)] if (arch := question_asked(after)) else []
-    return " ".join([f"{', '.join(parts)}.", *fix.costs, *caveats])
+    return " ".join([f"{', '.join(parts)}.", *fix.costs, *_answer_only(after)])
 
 
 def labels(experiments: Sequence[Experiment]) -> list[str]:

@@ -1,11 +1,11 @@
-"""Failure modes that lie in the data type or the card, whatever the operator."""
+"""Failure modes that lie in the data type, whatever the operator."""
 
 from __future__ import annotations
 
 from tcwork.diagnosis import cards
 from tcwork.diagnosis.failure_mode import Change, Report, change, failure_mode
 from tcwork.diagnosis.observation import Observation
-from tcwork.experiments import KINDS, Matmul
+from tcwork.experiments import Matmul
 
 _TO_FP16 = "Inputs are rounded to fp16, whose largest value is 65,504."
 AS_REAL = change(f"The packing is in the time. {_TO_FP16}", method="real-fp16")
@@ -16,18 +16,6 @@ def _under_autocast(seen: Observation, fix: Change) -> Change:
     if seen.facts.get("autocast") == "bf16" and not cards.compiles(seen.device, "bf16"):
         return Change(fix.fields | {"autocast": "fp16"}, fix.cost)
     return fix
-
-
-@failure_mode(
-    "no-tensor-cores", *KINDS, harm="slow",
-    title="This card has no Tensor Cores",
-    cause="They came with Volta. The GTX 16 series and some small Quadros report compute capability 7.5 but lack "
-    "them. Set `TCWORK_MODE=replay` to explore a recording from a card that has them.",
-    holds_on="From documentation.",
-    reproducer=None,
-)  # fmt: skip
-def no_tensor_cores(seen: Observation) -> Report:
-    return None if cards.has_tensor_cores(seen.device) else (f"{seen.device.name} has only plain cores.", [])
 
 
 @failure_mode(
@@ -62,6 +50,8 @@ def autocast_skipped(seen: Observation) -> Report:
 )  # fmt: skip
 def tf32_off(seen: Observation) -> Report:
     if seen["math_dtype"] == "tf32" and not seen["tf32"] and seen.may_be_plain and seen.card_takes_dtype:
+        if seen.facts.get("data") == "identity":
+            return "This product must be exact, so that is the right setting.", []
         changes = [change("Inputs are rounded to TF32.", tf32=True)]
         if seen["dtype"] == "complex64":
             changes.append(AS_REAL)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tcwork.diagnosis import cards
 from tcwork.diagnosis.failure_mode import Change, Report, change, failure_mode, padding
 from tcwork.diagnosis.observation import Observation
 from tcwork.experiments import Matmul
@@ -142,10 +143,25 @@ def too_small(seen: Observation) -> Report:
     cause="A thin product uses each loaded element only a few times, so Tensor Cores wait even where they run. "
     "Gains come from narrower types, or from more rows a call.",
     holds_on="Every GPU. Inputs that fit in the L2 cache look faster here than they would in a model.",
-    reproducer=Matmul(m=1),
+    reproducer=Matmul(m=1), is_limit=True,
 )  # fmt: skip
 def memory_bound(seen: Observation) -> Report:
     if seen.may_have_run and _is_memory_bound(seen):
         operations, moved = _work_of_a_launch(seen)
-        return f"About {operations / moved:.2g} operations for each byte moved.", []
+        return f"About {operations / moved:.2g} operations for each byte moved.", _fewer_bytes(seen)
     return None
+
+
+def _fewer_bytes(seen: Observation) -> list[Change]:
+    """Narrower inputs help where they, not the output, are most of the traffic."""
+    if (seen["method"], seen["batch"]) != ("plain", 1) or seen["data"] not in ("random", "converted"):
+        return []
+    if seen["k"] < min(seen["m"], seen["n"]) or seen["autocast"] != "off" or not cards.has_tensor_cores(seen.device):
+        return []
+    cost = "Converting the inputs is paid once, and is in the error."
+    if seen["dtype"] == "fp32":
+        return [change(cost, dtype="fp16", data="converted")]
+    takes_fp8 = cards.multiplies(seen.device, "fp8") and seen["n"] % 16 == seen["k"] % 16 == 0
+    if seen["dtype"] in ("fp16", "bf16") and takes_fp8:
+        return [change(cost, dtype="fp8", b_layout="col_major", data="converted")]
+    return []

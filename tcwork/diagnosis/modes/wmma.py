@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from tcwork.diagnosis import cards
 from tcwork.diagnosis.failure_mode import Change, Report, change, failure_mode
 from tcwork.diagnosis.observation import Observation
@@ -9,6 +11,10 @@ from tcwork.experiments import Wmma
 from tcwork.experiments.base import round_up
 from tcwork.experiments.vocabulary import ITEM_BYTES
 from tcwork.experiments.wmma import TILES
+
+_LARGE_OPERATIONS = 2**30
+_BUSY_BLOCK = 512  # threads; one such block keeps a multiprocessor busy, so a second one has to wait
+_LOW_FILL = 0.75
 
 
 def _undefined(seen: Observation, detail: str, fix: Change) -> Report:
@@ -41,12 +47,16 @@ def wmma_headers(seen: Observation) -> Report:
     cause='Fragment types are declared only for architectures that have them, so the compiler says "incomplete '
     'type". int8 needs sm_72; bf16, tf32 and fp64 need sm_80.',
     holds_on="From documentation, and checked with the compiler.",
-    reproducer=None,
+    reproducer=Wmma(dtype="bf16", target_arch="sm_75"),
 )  # fmt: skip
 def wmma_arch(seen: Observation) -> Report:
-    if seen.may_be_refused and not cards.compiles(seen.device, seen["dtype"]):
-        changes = [change("The inputs become fp16.", dtype="fp16")] if cards.compiles(seen.device, "fp16") else []
-        return f"{seen.device.arch} has no {seen['dtype']} fragments.", changes
+    target, device = seen.facts.get("target_arch", "native"), seen.device
+    if target != "native":
+        asked = dataclasses.replace(device, capability=divmod(int(target.removeprefix("sm_")), 10))
+        device = min(device, asked, key=lambda card: card.capability)
+    if seen.may_be_refused and not cards.compiles(device, seen["dtype"]):
+        changes = [change("The inputs become fp16.", dtype="fp16")] if cards.compiles(device, "fp16") else []
+        return f"{device.arch} has no {seen['dtype']} fragments.", changes
     return None
 
 
@@ -141,3 +151,31 @@ def wmma_edge(seen: Observation) -> Report:
         return None
     detail = f"{seen['m']}x{seen['n']}x{seen['k']} is not made of whole {seen['tile']} tiles."
     return _undefined(seen, detail, change("Storing the arrays padded is paid once.", pad_edges=True))
+
+
+@failure_mode(
+    "quantization", "wmma", harm="slow",
+    title="The last tile or the last wave is mostly empty",
+    cause="Work comes in whole tiles, and blocks run in waves across the multiprocessors. One row too many costs a "
+    "whole tile, and one block too many a whole wave. Smaller tiles and blocks make the steps smaller. On Hopper, "
+    "cuBLAS hides most of this by fitting the tile to the shape.",
+    holds_on="Any kernel with a fixed tile, on every GPU. Measured on an H100.",
+    reproducer=Wmma(m=2128, n=512, k=2048, threads=1024),
+)  # fmt: skip
+def quantization(seen: Observation) -> Report:
+    if not seen.may_have_run or seen["operations"] < _LARGE_OPERATIONS or not seen.card_takes_dtype:
+        return None
+    blocks, units = seen["blocks"], seen.device.multiprocessors
+    if seen["threads"] >= _BUSY_BLOCK and blocks < _LOW_FILL * round_up(blocks, units):
+        detail = f"{blocks} blocks on {units} multiprocessors: the last wave holds {blocks % units}."
+        return detail, [change(threads=128)]
+
+    def fill(tile: str) -> float:
+        rows, columns, _ = map(int, tile.split("x"))
+        return float(seen["m"] * seen["n"] / (round_up(seen["m"], rows) * round_up(seen["n"], columns)))
+
+    if fill(seen["tile"]) >= _LOW_FILL:
+        return None
+    best = max(TILES[seen["dtype"]], key=fill)
+    changes = [change(tile=best)] if fill(best) > fill(seen["tile"]) else []
+    return f"C fills only {fill(seen['tile']):.0%} of its {seen['tile']} tiles.", changes

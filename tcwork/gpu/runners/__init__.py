@@ -2,9 +2,9 @@
 
 import torch
 
-from tcwork.experiments import Attention, Conv, Experiment, GraphMatmul, Matmul, Wmma
+from tcwork.experiments import Attention, Conv, Experiment, GraphMatmul, Matmul, OwnKernel, Wmma
 from tcwork.gpu.job import Job, Journal, require_memory
-from tcwork.gpu.runners import attention, conv, graph_matmul, matmul, wmma
+from tcwork.gpu.runners import attention, conv, graph_matmul, matmul, own_kernel, wmma
 
 
 def prepare(experiment: Experiment, journal: Journal) -> Job:
@@ -22,11 +22,14 @@ def prepare(experiment: Experiment, journal: Journal) -> Job:
             return attention.prepare(experiment, journal)
         case Wmma():
             return wmma.prepare(experiment)
+        case OwnKernel():
+            return own_kernel.prepare(experiment)
     raise TypeError(f"No runner for {experiment!r}")
 
 
 def reset_flags() -> None:
     """PyTorch's defaults, which the last program may have changed. The older allow_tf32 must not be mixed in."""
     torch.backends.cuda.matmul.fp32_precision = "none"
+    torch.backends.cuda.matmul.allow_fp16_accumulation = False
     torch.backends.cudnn.conv.fp32_precision = "tf32"
     torch.backends.cudnn.enabled = True

@@ -1,5 +1,7 @@
 """Runs a Matmul through PyTorch."""
 
+from typing import Any
+
 import torch
 
 from tcwork.experiments import Matmul
@@ -7,21 +9,29 @@ from tcwork.gpu import references
 from tcwork.gpu.checker import tolerance
 from tcwork.gpu.job import Job
 from tcwork.gpu.runners.standalone import start
-from tcwork.programs.matmul import matmul_program
+from tcwork.programs.matmul import is_quantized, matmul_program, reference_operands
 
 
 def prepare(matmul: Matmul) -> Job:
     variables = start(matmul_program(matmul), "PyTorch call")
-    return Job(
-        call=variables["call"],
-        reference=lambda: references.matmul(variables["a"], variables["b"]),
-        tolerance=tolerance(_narrowest(matmul), terms=matmul.k),
-        terms=matmul.k,
-        unpack=lambda output: torch.stack(output) if isinstance(output, list) else output,
-    )
+
+    def reference() -> torch.Tensor:
+        product = references.matmul(*(variables[name] for name in reference_operands(matmul)))
+        return product * variables["scale"] if matmul.scaling else product
+
+    def unpack(output: Any) -> torch.Tensor:
+        if is_quantized(matmul):
+            return output * variables["a_step"] * variables["b_step"]
+        return torch.stack(output) if isinstance(output, list) else output
+
+    accumulator = "fp16" if matmul.sums_in_fp16 else "fp32"
+    limit = tolerance(*_rounded_to(matmul), terms=matmul.k, accumulator=accumulator)
+    return Job(variables["call"], reference, limit, terms=matmul.k, unpack=unpack)
 
 
-def _narrowest(matmul: Matmul) -> str:
+def _rounded_to(matmul: Matmul) -> list[str]:
+    # Scaling A rounds it in its own type, whatever autocast does next.
+    stored = [matmul.dtype] if matmul.values == "converted" or matmul.scaling == "before" else []
     if matmul.math_dtype == "tf32":
-        return "tf32" if matmul.tf32 else matmul.dtype
-    return {"int8": "int32", "fp8": "bf16"}.get(matmul.math_dtype, matmul.math_dtype)  # their output types
+        return ["tf32" if matmul.tf32 else matmul.dtype]
+    return [*stored, {"int8": "int32", "fp8": "bf16"}.get(matmul.math_dtype, matmul.math_dtype)]  # their output types

@@ -21,6 +21,8 @@ def prepare(wmma: Wmma) -> Job:
     source = wmma_source(wmma)
     if not wmma.crt_headers:
         _compile_without_crt(source)
+    if wmma.target_arch != "native":
+        _compile_for(wmma.target_arch, source)
     if source in _compile_errors:
         raise Refusal("compilation", _compile_errors[source])
     try:
@@ -38,6 +40,13 @@ def prepare(wmma: Wmma) -> Job:
         terms=wmma.k,
         unpack=torch.from_dlpack,
     )
+
+
+def _compile_for(arch: str, source: str) -> None:
+    try:
+        compile_cubin(source, arch)
+    except CompileError as error:
+        raise Refusal(f"compilation for {arch}", str(error)) from error
 
 
 def _compile_without_crt(source: str) -> None:

@@ -1,0 +1,69 @@
+"""Runs the notebooks on the recording and stores their outputs, with a picture of each figure and widget.
+
+GitHub draws neither plotly nor widgets. Arguments pick notebooks by the start of their names.
+"""
+
+import base64
+import io
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from nbclient import NotebookClient
+from PIL import Image
+
+from tcwork.bench import browser
+from tcwork.lab import shipped_notebooks
+
+WIDGET, FIGURE = "application/vnd.jupyter.widget-view+json", "application/vnd.plotly.v1+json"
+WINDOW = (1440, 1200)
+COLOURS = 96  # of a picture; more would only make the notebooks larger
+
+
+def executed(path: Path, folder: Path) -> Any:
+    notebook = nbformat.read(path, as_version=4)
+    NotebookClient(notebook, store_widget_state=False, record_timing=False).execute(cwd=str(folder))
+    notebook.metadata.language_info = {"name": "python"}  # the rest would change with the machine
+    return notebook
+
+
+def add_pictures(notebook: Any, page: Any) -> None:
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    for cell, shown in zip(cells, page.locator(".jp-CodeCell").all(), strict=True):
+        parts = shown.locator(".jp-Cell-outputArea > .jp-OutputArea-child > .jp-OutputArea-output").all()
+        for output, part in zip(cell.outputs, parts, strict=True):
+            data = output.get("data", {})
+            if data.pop(WIDGET, None) or FIGURE in data:
+                data["image/png"] = compact(part.screenshot())
+
+
+def compact(png: bytes) -> str:
+    smaller = io.BytesIO()
+    Image.open(io.BytesIO(png)).convert("RGB").quantize(COLOURS, Image.Quantize.FASTOCTREE).save(
+        smaller, "PNG", optimize=True
+    )
+    return base64.b64encode(smaller.getvalue()).decode()
+
+
+def refresh(paths: list[Path], folder: Path) -> None:
+    os.environ.pop("TCWORK_RECORDING", None)
+    os.environ.update(TCWORK_MODE="replay", TCWORK_COUNTERS="auto", TCWORK_PROGRESS=str(folder / "progress.json"))
+    with browser.open_workbook(folder, size=WINDOW) as page:
+        for path in paths:
+            browser.open_notebook(page, path.name)
+            browser.run_to_the_end(page)
+            notebook = executed(path, folder)
+            add_pictures(notebook, page)
+            nbformat.write(notebook, path)
+            print(f"{path.name}: {path.stat().st_size // 1000} KB", flush=True)
+
+
+if __name__ == "__main__":
+    if problem := browser.missing():
+        sys.exit(f"The pictures need a browser, and {problem}.")
+    with tempfile.TemporaryDirectory() as scratch:
+        starts = tuple(sys.argv[1:]) or ""
+        refresh([path for path in shipped_notebooks() if path.name.startswith(starts)], Path(scratch))

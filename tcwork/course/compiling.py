@@ -1,0 +1,58 @@
+"""Compiles a learner's kernel, and ties the compiler's errors to the lines of their cell."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from tcwork.experiments import OwnKernel
+from tcwork.kernels import CELL, SIGNATURE_CHECK, own_source
+from tcwork.kernels.toolchain import CompileError, ToolchainMissing, compile_cubin, disassemble, matrix_instructions
+from tcwork.sources import current_source
+
+SIGNATURE = 'extern "C" __global__ void matmul(const half* a, const half* b, float* c, int m, int n, int k)'
+_ERROR = re.compile(r"^(\S[^\n]*?)\((\d+)\): (?:catastrophic )?error(?: #\S+)?: ([^\n]*)((?:\n +[^\n]*)*)", re.M)
+
+
+@dataclass(frozen=True)
+class Problem:
+    message: str
+    line: int | None = None  # in the cell
+    excerpt: str = ""  # that line, with a caret under the place
+
+    def __str__(self) -> str:
+        return f"Line {self.line}: {self.message}" if self.line else self.message
+
+
+@dataclass(frozen=True)
+class Compiled:
+    arch: str
+    errors: tuple[Problem, ...] = ()
+    instructions: tuple[str, ...] | None = None  # the matrix instructions; None if they cannot be read
+
+
+def compile_kernel(source: str, arch: str | None = None) -> Compiled:
+    """For `arch`, or else for the GPU at hand or the recorded one."""
+    arch = arch or current_source().device().arch
+    try:
+        cubin = compile_cubin(own_source(OwnKernel(source=source)), arch)
+    except CompileError as error:
+        return Compiled(arch, _problems(error.log) or (Problem(str(error)),))
+    if b".text.matmul\0" not in cubin:
+        return Compiled(arch, (Problem(f"CuPy finds a kernel by its bare name. Declare it as `{SIGNATURE}`."),))
+    try:
+        return Compiled(arch, instructions=tuple(matrix_instructions(disassemble(cubin))))
+    except ToolchainMissing:
+        return Compiled(arch)
+
+
+def _problems(log: str) -> tuple[Problem, ...]:
+    found = _ERROR.findall(log)
+    ours = [
+        Problem(message.replace("nvcuda::", ""), int(line), "\n".join(rest.splitlines()[-2:]) if "^" in rest else "")
+        for file, line, message, rest in found
+        if file == CELL
+    ]
+    if not ours and any(file == SIGNATURE_CHECK for file, *_ in found):
+        return (Problem(f"The cell must define `{SIGNATURE}`, with every brace closed."),)
+    return tuple(ours)

@@ -1,0 +1,70 @@
+"""Exercises whose answer is a CUDA kernel. They pass only once the kernel has run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from tcwork.course.compiling import compile_kernel
+from tcwork.course.exercises.exercise import UNATTEMPTED, Exercise, Mark
+from tcwork.diagnosis import cards
+from tcwork.experiments import OwnKernel
+from tcwork.kernels.toolchain import ToolchainMissing
+from tcwork.result import Result, run_on
+from tcwork.sources import Source, current_source
+from tcwork.ui import words
+
+GAP = "/* YOUR CODE */"
+
+
+@dataclass(frozen=True)
+class KernelTask(Exercise):
+    shapes: Sequence[tuple[int, int, int]]
+    b_layout: str = "row_major"
+    needs_gpu: ClassVar[bool] = True
+
+    def mark(self, answer: object) -> Mark:
+        if not isinstance(answer, str):
+            return Mark("wrong", f"Write the kernel in a cell that starts with `%%cuda exercise={self.id}`.")
+        if GAP in answer:
+            return Mark("unattempted", f"Replace each `{GAP}`, and run the cell again.")
+        if not answer.strip():
+            return UNATTEMPTED
+        try:
+            compiled = compile_kernel(answer)
+        except ToolchainMissing as error:
+            return Mark("untested", f"This exercise needs the CUDA compiler, and a GPU. {error}")
+        if compiled.errors:
+            return Mark("wrong", f"It does not compile. {compiled.errors[0]}")
+        source = current_source()
+        if source.name == "live" and cards.has_tensor_cores(source.device()):
+            return self._run(answer, source)
+        if compiled.instructions == ():
+            return Mark("wrong", "It compiles, but holds no matrix instruction, so it would run on plain cores.")
+        return Mark("untested", "It compiles. The values were not tested: that takes a GPU with Tensor Cores.")
+
+    def _run(self, answer: str, source: Source) -> Mark:
+        for m, n, k in self.shapes:
+            kernel = OwnKernel(source=answer, m=m, n=n, k=k, b_layout=self.b_layout)
+            result, shape = run_on(kernel, source), f"M = {m}, N = {n}, K = {k}"
+            if not result.correct:
+                is_hidden = result.status == "ran" and run_on(kernel.replace(data="ones"), source).correct
+                hidden = " It is right on all-ones input, which hides this." if is_hidden else ""
+                return Mark("wrong", f"At {shape}: {_fault(result)}{hidden}")
+            if result.verdict == "cuda-cores":
+                return Mark("wrong", f"At {shape} the numbers are right, but Tensor Cores did not run.")
+            if result.verdict == "unknown":
+                return Mark("untested", "The numbers are right, but the evidence does not say on which cores.")
+        origin = words.origin(result)
+        return Mark("solved", f"Right numbers on Tensor Cores, at {len(self.shapes)} shapes. {origin}.", origin)
+
+
+def _fault(result: Result) -> str:
+    return (result.reason if result.status == "ran" else f"{words.headline(result)[1]} {result.reason}") or ""
+
+
+EXERCISES = [
+    KernelTask("linear-kernel", "05.3", "A linear layer", [(16, 16, 16), (48, 80, 32), (96, 32, 112)], "col_major"),
+    KernelTask("ragged-kernel", "05.4", "Any size at all", [(32, 48, 16), (20, 16, 16), (4, 4, 4), (37, 21, 53)]),
+]

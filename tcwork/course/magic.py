@@ -1,0 +1,96 @@
+"""The %%cuda cell magic: compile, show the matrix instructions, and on a GPU run and check."""
+
+from __future__ import annotations
+
+import re
+from html import escape
+
+from IPython.display import display
+
+from tcwork.course.checking import check, exercise_named
+from tcwork.course.compiling import Compiled, compile_kernel
+from tcwork.course.exercises.kernels import GAP
+from tcwork.errors import BadInput
+from tcwork.experiments import OwnKernel
+from tcwork.experiments.fields import parse_pairs
+from tcwork.kernels.toolchain import ToolchainMissing
+from tcwork.result import run_on
+from tcwork.sources import current_source
+from tcwork.ui import cards
+from tcwork.ui.display import show_html
+
+_MOST_INSTRUCTIONS, _MOST_ERRORS = 4, 4
+
+
+def cuda(line: str, cell: str) -> None:
+    """%%cuda [m=16 n=16 k=16 data=random b_layout=row_major threads=32] [arch=sm_75,sm_90] [exercise=NAME]
+
+    The cell defines
+
+        extern "C" __global__ void matmul(const half* a, const half* b, float* c, int m, int n, int k)
+
+    which is launched with one block for each 16 × 16 tile of C: blockIdx.y counts down, and blockIdx.x across.
+    """
+    try:
+        _compile_and_run(parse_pairs(line), cell)
+    except BadInput as error:
+        show_html(cards.note("bad", str(error), "✕"), str(error))
+
+
+def _compile_and_run(options: dict[str, str], cell: str) -> None:
+    architectures = _architectures(options.pop("arch", ""))
+    exercise = exercise_named(options.pop("exercise")).id if "exercise" in options else None
+    if exercise and options:
+        raise BadInput(f"An exercise chooses its own sizes and inputs; got {', '.join(options)}.")
+    kernel = OwnKernel.from_fields(options | {"source": cell})
+    compiles = not (exercise and GAP in cell) and _show_compiled(cell, architectures)
+    source = current_source()
+    if exercise:
+        display(check(exercise, cell))
+    elif compiles and source.name == "live":
+        result = run_on(kernel, source)
+        show_html(cards.summary(result) + cards.details(result), repr(result), "cards")
+    elif compiles:
+        text = "The values were not tested: running your own kernel takes a GPU."
+        show_html(cards.note("neutral", text, "○"), text, is_styled=False)
+
+
+def _architectures(typed: str) -> list[str | None]:
+    names = re.split(r"[\s,]+", typed.lower()) if typed else []
+    matches = [re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d[af]?)", name) for name in names]
+    if not all(matches):
+        raise BadInput(f"arch must be one or more names such as sm_80; got {typed!r}.")
+    return [f"sm_{match[1]}{match[2]}" for match in matches if match] or [None]
+
+
+def _show_compiled(cell: str, architectures: list[str | None]) -> bool:
+    """Whether it compiles for any of them."""
+    try:
+        builds = [compile_kernel(cell, arch) for arch in architectures]
+    except ToolchainMissing as error:
+        text = f"Nothing was compiled or tested: this cell needs the CUDA compiler, on Linux. {error}"
+        show_html(cards.note("slow", text, "△"), text)
+        return False
+    # The same errors for every architecture are shown once.
+    distinct = {build.errors or build.arch: build for build in builds}.values()
+    show_html("".join(map(_listing, distinct)), "\n".join(map(_summary, distinct)))
+    return any(not build.errors for build in builds)
+
+
+def _summary(build: Compiled) -> str:
+    if build.errors:
+        return f"It does not compile for {build.arch}."
+    if build.instructions is None:
+        return f"It compiles for {build.arch}, whose machine code the installed nvdisasm cannot read."
+    count = len(build.instructions)
+    return f"It compiles for {build.arch}, to {count or 'no'} matrix instruction{'' if count == 1 else 's'}."
+
+
+def _listing(build: Compiled) -> str:
+    if build.errors:
+        shown = build.errors[:_MOST_ERRORS]
+        lines = (f"<p>{cards.prose(str(e))}</p>{e.excerpt and f'<pre>{escape(e.excerpt)}</pre>'}" for e in shown)
+        return cards.note("bad", _summary(build), "✕") + "".join(lines)
+    instructions = build.instructions or ()
+    listed = "\n".join([*instructions[:_MOST_INSTRUCTIONS], *(["…"] if instructions[_MOST_INSTRUCTIONS:] else [])])
+    return f"<p>{escape(_summary(build))}</p>" + (listed and f"<pre>{escape(listed)}</pre>")

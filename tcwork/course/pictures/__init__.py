@@ -1,0 +1,1 @@
+"""The lessons' figures: pure functions that return plotly figures."""

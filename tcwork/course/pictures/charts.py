@@ -1,0 +1,196 @@
+"""Charts of results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from textwrap import shorten
+
+import plotly.graph_objects as go
+
+from tcwork.course.pictures.canvas import BLANK, GREEN, GREY, ORANGE, PINK, Canvas, Paint
+from tcwork.diagnosis import cards
+from tcwork.experiments import Matmul
+from tcwork.experiments.vocabulary import ITEM_BYTES
+from tcwork.result import Result
+from tcwork.runner import Comparison
+from tcwork.ui import words
+from tcwork.ui.display import labels_of
+from tcwork.ui.figures import error_axis, verdict_markers
+from tcwork.ui.plot_style import COLOURS, INK, axis, themed
+
+_VERDICTS = {
+    "tensor-cores": ("✓", Paint(GREEN, "✓ Tensor Cores")),
+    "cuda-cores": ("△", Paint(ORANGE, "△ Plain cores")),
+    "unknown": ("?", Paint(GREY, "? Unknown cores")),
+}
+_FUNNEL = ("Tensors", "Graph", "Engine", "Configuration", "Plan", "Run")
+_FUNNEL_STEPS = {
+    "tensor": 0,
+    "heuristics": 2,
+    "engine configuration": 3,
+    "engine": 2,
+    "execution plan": 4,
+    "execution": 5,
+}
+_METHODS = {
+    "first": "Host clock, the very first call",
+    "unsynchronized": "Host clock, not waiting for the GPU",
+    "synchronized": "Host clock, warm and waiting",
+    "events": "CUDA events",
+    "kernels": "The kernel's own duration",
+}
+
+
+def outcome_map(sweep: Comparison) -> go.Figure:
+    """A row for each value of the first swept field, and a column for each combination of the others."""
+    down, *across = sweep.swept
+    rows = list(dict.fromkeys(getattr(result.experiment, down) for result in sweep))
+    width, canvas = len(sweep) // len(rows), Canvas()
+    for place, result in enumerate(sweep):
+        row, column = divmod(place, width)
+        sign, paint = _VERDICTS[result.verdict] if result.correct else ("", BLANK)
+        if result.correct is False:
+            sign, paint = "✕", Paint(PINK, "✕ Wrong numbers")
+        canvas.box(column + 0.02, row + 0.04, 0.96, 0.92, paint)
+        said = words.duration(result.gpu_us) if result.gpu_us is not None else words.outcome(result)
+        canvas.text(column + 0.5, row + 0.5, f"{sign} {said}".strip(), 12 if sign else 11)
+    for row, value in enumerate(rows):
+        canvas.text(0, row + 0.5, f"{value}  ", 12, "left", bold=True)
+
+    span = width
+    for level, name in enumerate(across):
+        span //= len({getattr(result.experiment, name) for result in sweep})
+        y = 0.75 * (level - len(across)) + 0.35
+        for column in range(0, width, span):
+            value = getattr(sweep[column].experiment, name)
+            heading = str(value).removesuffix("_MATH") if name in ("layout", "math") else f"{name}={value}"
+            canvas.text(column + span / 2, y, heading, 12 if span > 1 else 11, bold=span > 1)
+            if span > 1:
+                canvas.rule(column + 0.05, y + 0.33, column + span - 0.05, y + 0.33)
+    top = -0.75 * len(across) - 0.1
+    return canvas.figure((-0.1 * max(width, 8), max(width, 8) + 0.05), (top, len(rows)), int(36 * (len(rows) - top)))
+
+
+def funnel(runs: Comparison) -> go.Figure:
+    """How far each graph got on its way to a launch."""
+    canvas, passed, stopped = Canvas(), Paint(GREEN, "✓ Passed"), Paint(ORANGE, "✕ Refused")
+    for column, step in enumerate(_FUNNEL):
+        canvas.text(column + 0.5, -0.45, step, 11, bold=True)
+    for row, (result, label) in enumerate(zip(runs, labels_of(runs), strict=True)):
+        canvas.text(0, row + 0.5, f"{label}  ", 12, "left")
+        reached = _steps_passed(result)
+        for column in range(len(_FUNNEL)):
+            is_stop = column == reached and result.source
+            canvas.box(
+                column + 0.03, row + 0.1, 0.94, 0.8, passed if column < reached else stopped if is_stop else BLANK
+            )
+            canvas.text(column + 0.5, row + 0.5, "✓" if column < reached else "✕" if is_stop else "")
+        canvas.text(len(_FUNNEL), row + 0.5, f"  {words.outcome(result)}", 12, "right", bold=result.status == "ran")
+    return canvas.figure((-2.4, len(_FUNNEL) + 1.2), (-0.9, len(runs)), 28 * (len(runs) + 1))
+
+
+def _steps_passed(result: Result) -> int:
+    if result.status == "ran":
+        return len(_FUNNEL)
+    stage = result.measurement.stage or "tensor"
+    return next((step for start, step in _FUNNEL_STEPS.items() if stage.startswith(start)), 1)
+
+
+def first_reason(result: Result) -> str:
+    """cuDNN's own words, after its bare status."""
+    lines = (result.reason or "").splitlines()
+    said = lines[1] if len(lines) > 1 and result.measurement.library_calls else "".join(lines[:1])
+    return shorten(said.partition(" at: ")[0], 150, placeholder=" …")
+
+
+def stopwatch(microseconds: Mapping[str, Mapping[str, float]]) -> go.Figure:
+    """The same calls, timed in five ways."""
+    styles = (("circle", COLOURS["tensor"], -0.17), ("square", COLOURS["conversion"], 0.17))
+    traces = [
+        go.Scatter(
+            x=[times[method] for method in _METHODS], y=[row + shift for row in range(len(_METHODS))], name=name,
+            text=[f"  {words.duration(times[method])}" for method in _METHODS], mode="markers+text",
+            textposition="middle right", marker={"symbol": symbol, "color": colour, "size": 11}, hoverinfo="skip",
+        )
+        for (name, times), (symbol, colour, shift) in zip(microseconds.items(), styles, strict=True)
+    ]  # fmt: skip
+    longest = max(time for times in microseconds.values() for time in times.values())
+    layout = themed(
+        height=330,
+        margin={"l": 250, "r": 16, "t": 32, "b": 44},
+        xaxis=axis(
+            "Reported time of one call (µs, log scale)",
+            type="log",
+            dtick=1,
+            tickformat=",~r",
+            range=[0, math.log10(longest) + 0.7],
+        ),
+        yaxis=axis(
+            "",
+            tickvals=list(range(len(_METHODS))),
+            ticktext=list(_METHODS.values()),
+            range=[len(_METHODS) - 0.5, -0.5],
+            showgrid=False,
+        ),
+        shapes=[
+            {
+                "type": "line",
+                "xref": "paper",
+                "x0": 0,
+                "x1": 1,
+                "y0": row + 0.5,
+                "y1": row + 0.5,
+                "line": {"color": INK, "width": 0.4},
+            }
+            for row in range(len(_METHODS) - 1)
+        ],
+    )
+    return go.Figure(traces, layout)
+
+
+def roofline(runs: Comparison) -> go.Figure:
+    """The rate of matrix products against their operations a byte, under the card's two published limits."""
+    timed = [result for result in runs if result.tflops]
+    labels = dict(zip(runs, labels_of(runs), strict=True))
+    traces = verdict_markers(timed, _intensity, lambda result: result.tflops, labels, "bottom right")
+    bandwidth = cards.bandwidth_gb_s(runs[0].device)
+    peak = cards.tensor_peak_tflops(runs[0].device, runs[0].experiment.math_dtype)
+    if bandwidth and peak:
+        ridge = 1000 * peak / bandwidth
+        roofs = {
+            f"Memory: {bandwidth:,} GB/s": ([0.7, ridge], [0.7 * bandwidth / 1000, peak], "dash"),
+            f"Tensor Cores: {peak:,g} TFLOP/s": ([ridge, 6000], [peak, peak], "solid"),
+        }
+        traces[:0] = [
+            go.Scatter(x=x, y=y, name=name, mode="lines", line={"color": INK, "dash": dash}, hoverinfo="name")
+            for name, (x, y, dash) in roofs.items()
+        ]
+    logarithmic = {"type": "log", "dtick": 1, "tickformat": ",~r"}
+    layout = themed(
+        height=380,
+        margin={"l": 64, "r": 16, "t": 32, "b": 44},
+        xaxis=axis("Operations for each byte moved (log scale)", **logarithmic),
+        yaxis=axis("Rate (TFLOP/s, log scale)", **logarithmic),
+    )
+    return go.Figure(traces, layout)
+
+
+def _intensity(result: Result) -> float:
+    product = result.experiment
+    assert isinstance(product, Matmul)
+    elements = product.batch * (product.m * product.k + product.k * product.n + product.m * product.n)
+    return round(product.operations / (elements * ITEM_BYTES[product.dtype]), 3)
+
+
+def speed_against_error(runs: Comparison) -> go.Figure:
+    labels = dict(zip(runs, labels_of(runs), strict=True))
+    shown = [result for result in runs if result.error and result.tflops]
+    traces = verdict_markers(shown, lambda result: result.error, lambda result: result.tflops, labels, "top center")
+    layout = themed(
+        height=380,
+        margin={"l": 64, "r": 16, "t": 32, "b": 44},
+        xaxis=error_axis() | {"dtick": 1},
+        yaxis=axis("Rate (10¹² operations a second)", rangemode="tozero"),
+    )
+    return go.Figure(traces, layout)

@@ -1,0 +1,109 @@
+"""Diagrams of how work and memory are laid out."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from plotly.graph_objects import Figure
+
+from tcwork.course.pictures.canvas import BLANK, BLUE, GREEN, ORANGE, Canvas, Paint
+
+_TILE, _LOAD_BYTES = 16, 16
+
+
+def one_instruction() -> Figure:
+    """What a plain multiply-add touches, beside what a Tensor Core tile does."""
+    canvas, read, summed = Canvas(), Paint(BLUE, "Read"), Paint(GREEN, "Added to")
+    titles = ("A plain core: one multiply-add", "A Tensor Core: a whole tile, 16 × 16 × 16 multiply-adds")
+    for left, title, extent in zip((0, 66), titles, (1, _TILE), strict=True):
+        canvas.text(left, -3, title, 13, "right", bold=True)
+        for x, name, paint, sign in zip((0, 22, 42), "CAB", (summed, read, read), ("+=", "×", ""), strict=True):
+            for row, column in itertools.product(range(_TILE), repeat=2):
+                canvas.box(left + x + column, row, paint=paint if max(row, column) < extent else BLANK)
+            canvas.text(left + x + 8, 18, name, 13)
+            canvas.text(left + x + (19 if name == "C" else 18), 8, sign, 15)
+    return canvas.figure((-1, 125), (-5, 20), 200, square=True)
+
+
+def tiles(m: int, n: int, k: int) -> Figure:
+    """The tiles of A and B that one warp walks through for its tile of C."""
+    rows, columns, steps = (math.ceil(size / _TILE) for size in (m, n, k))
+    row, column = rows // 2, columns // 2
+    canvas, read, own = Canvas(), Paint(BLUE, "Loaded, in the numbered order"), Paint(GREEN, "This warp's tile")
+    matrices = [("A", 0, rows, steps), ("B", steps + 1, steps, columns), ("C", steps + columns + 2, rows, columns)]
+    for name, left, down, across in matrices:
+        canvas.text(left, -0.4, f"{name}: {down * _TILE} × {across * _TILE}", 13, "right", bold=True)
+        for i, j in itertools.product(range(down), range(across)):
+            is_used = (name == "B" or i == row) and (name == "A" or j == column)
+            canvas.box(left + j, i, paint=(own if name == "C" else read) if is_used else BLANK)
+            if is_used:
+                canvas.text(left + j + 0.5, i + 0.5, {"A": str(j + 1), "B": str(i + 1), "C": "Σ"}[name], 14)
+    canvas.text(steps + 0.5, rows / 2, "×", 18)
+    canvas.text(steps + columns + 1.5, rows / 2, "=", 18)
+    return canvas.figure((-0.1, steps + 2 * columns + 2.1), (-0.8, max(rows, steps) + 0.1), 230, square=True)
+
+
+def waves(block_counts: Sequence[int], multiprocessors: int) -> Figure:
+    canvas, busy, idle = Canvas(), Paint(GREEN, "A multiprocessor runs a block"), Paint(BLANK.fill, "It idles")
+    y = 0.0
+    for blocks in block_counts:
+        canvas.text(0, y + 0.5, f"{blocks} blocks on {multiprocessors} multiprocessors", 13, "right", bold=True)
+        for wave in range(math.ceil(blocks / multiprocessors)):
+            y += 1.1
+            canvas.text(0, y + 0.5, f"wave {wave + 1} ", 12, "left")
+            for unit in range(multiprocessors):
+                canvas.box(unit, y, paint=busy if wave * multiprocessors + unit < blocks else idle)
+        y += 1.5
+    return canvas.figure((-0.07 * multiprocessors, multiprocessors * 1.01), (0, y - 0.3), int(22 * y))
+
+
+def row_starts(lengths: Sequence[int], item_bytes: int, noun: str) -> Figure:
+    """Consecutive lines in memory, against the boundaries on which a wide load must start."""
+    canvas, shown_bytes = Canvas(), 8 * _LOAD_BYTES
+    aligned, unaligned = Paint(GREEN, "Starts on a 16-byte boundary"), Paint(ORANGE, "Starts between two")
+    for y, length in enumerate(lengths):
+        canvas.text(0, y + 0.5, f"{length} {noun}  ", 12, "left", bold=True)
+        for start in range(0, shown_bytes, length * item_bytes):
+            width = min(length * item_bytes, shown_bytes - start)
+            canvas.box(start, y + 0.15, width, 0.7, unaligned if start % _LOAD_BYTES else aligned)
+            if width >= 4:
+                canvas.text(start + 0.3, y + 0.5, "✕" if start % _LOAD_BYTES else "✓", 12, "right")
+    for boundary in range(0, shown_bytes + 1, _LOAD_BYTES):
+        canvas.text(boundary, -0.35, str(boundary) if boundary else "byte 0", 11)
+        for y in range(len(lengths) + 1):
+            canvas.rule(boundary, y - 0.13, boundary, y + 0.13)
+    return canvas.figure((-16, shown_bytes + 3), (-0.7, len(lengths) + 0.2), 36 + 38 * len(lengths))
+
+
+def addresses(matrices: Mapping[str, tuple[tuple[int, int], tuple[int, int]]]) -> Figure:
+    """Each matrix, given as dimensions and strides, with the address of every element."""
+    canvas, first, left = Canvas(), Paint(GREEN, "The first run of consecutive addresses"), 0.0
+    for title, ((rows, columns), (row_stride, column_stride)) in matrices.items():
+        canvas.text(left, -1.2, title, 13, "right", bold=True)
+        canvas.text(left, -0.5, f"dims ({rows}, {columns}), strides ({row_stride}, {column_stride})", 12, "right")
+        for i, j in itertools.product(range(rows), range(columns)):
+            canvas.box(left + j, i, paint=first if (i if column_stride == 1 else j) == 0 else BLANK)
+            canvas.text(left + j + 0.5, i + 0.5, str(i * row_stride + j * column_stride))
+        left += max(columns + 2, 7)
+    tallest = max(dims[0] for dims, _ in matrices.values())
+    return canvas.figure((-0.1, left), (-1.7, tallest + 0.1), 30 * (tallest + 2), square=True)
+
+
+def lanes(held: Mapping[str, Sequence[Sequence[int]]], lane: int) -> Figure:
+    """For each fragment, the lowest lane that holds each element, from the indices that each lane reported."""
+    canvas, chosen = Canvas(), Paint(GREEN, f"Held by lane {lane}")
+    for place, (name, by_lane) in enumerate(held.items()):
+        holders = defaultdict(list)
+        for holder, indices in enumerate(by_lane):
+            for index in indices:
+                holders[index].append(holder)
+        left = place * (_TILE + 1)
+        canvas.text(left, -0.8, {"a": "matrix_a", "b": "matrix_b"}.get(name, name), 13, "right", bold=True)
+        for index, owners in sorted(holders.items()):
+            row, column = divmod(index, _TILE)
+            canvas.box(left + column, row, paint=chosen if lane in owners else BLANK)
+            canvas.text(left + column + 0.5, row + 0.5, str(lane if lane in owners else owners[0]), 10)
+    return canvas.figure((-0.1, len(held) * (_TILE + 1) - 0.9), (-1.5, _TILE + 0.1), 350, square=True)

@@ -1,0 +1,130 @@
+"""Questions to answer before a run. Each is marked against the run, never against a key."""
+
+from __future__ import annotations
+
+from bisect import bisect
+from collections.abc import Callable, Mapping, Sequence
+from html import escape
+from typing import Literal
+
+import ipywidgets as widgets
+
+from tcwork.errors import BadInput
+from tcwork.experiments import Experiment
+from tcwork.result import Result
+from tcwork.runner import Comparison, compare
+from tcwork.ui import cards, words
+
+Quantity = Literal["time", "error"]
+Observed = tuple[list[str], str]  # the choices that the run bears out (none if it cannot say), and what it showed
+
+_OUTCOMES = ("Tensor Cores run", "Plain cores run", "It is refused", "Wrong numbers", "It crashes")
+_RATIO_EDGES = (0.8, 1.25, 3, 15)
+_RATIOS = {
+    "time": ("Faster", "About the same", "Up to 3× slower", "3 to 15× slower", "Over 15× slower"),
+    "error": ("Smaller", "About the same", "Up to 3× larger", "3 to 15× larger", "Over 15× larger"),
+}
+_TOO_CLOSE_TO_CALL = 1.05
+
+
+class Prediction(widgets.VBox):
+    def __init__(
+        self,
+        question: str,
+        choices: Sequence[str],
+        run: Callable[[], Comparison],
+        judge: Callable[[Comparison], Observed],
+    ) -> None:
+        self.question, self.choices, self._run, self._judge = question, tuple(choices), run, judge
+        self._buttons = [widgets.Button(description=choice, layout={"width": "auto"}) for choice in choices]
+        for button in self._buttons:
+            button.on_click(lambda clicked: self._on_click(clicked.description))
+        self._marking = widgets.HTML()
+        asked = widgets.HTML(f"{cards.stylesheet('course')}<b>Predict.</b> {cards.prose(question)}")
+        super().__init__([asked, widgets.HBox(self._buttons, layout={"flex_flow": "row wrap"}), self._marking])
+        self.add_class("tcw").add_class("tcw-prediction")
+
+    def __repr__(self) -> str:
+        return f"Predict: {self.question} ({' / '.join(self.choices)})"
+
+    def answer(self, choice: str) -> bool | None:
+        """Runs, and says whether the choice was right; None if the run does not settle it."""
+        if choice not in self.choices:
+            raise BadInput(f"Choose one of {', '.join(self.choices)}; got {choice!r}.")
+        runs = self._run()
+        right, seen = self._judge(runs)
+        if not right and (twin := runs.recorded_twin):
+            runs, (right, seen) = twin, self._judge(twin)
+            seen = f"This card cannot settle it. {seen}"
+        is_right = choice in right if right else None
+        marks: dict[bool | None, tuple[words.Tone, str]] = {
+            True: ("good", "✓ As you predicted."),
+            False: ("slow", "△ Not this time."),
+            None: ("neutral", "○ Unsettled."),
+        }
+        tone, opening = marks[is_right]
+        self._marking.value = cards.note(tone, f"{seen} {words.origin(runs[0])}.", opening)
+        for button in self._buttons:
+            button.disabled = button.description != choice
+            button.icon = "check" if button.description in right else ""
+        return is_right
+
+    def _on_click(self, choice: str) -> None:
+        self._marking.value = cards.soft("Running…")
+        try:
+            self.answer(choice)
+        except Exception as error:  # it would otherwise vanish into a log
+            self._marking.value = f"<pre>{escape(str(error))}</pre>"
+
+
+def outcome(question: str, experiment: Experiment) -> Prediction:
+    """Will it run, and on which cores?"""
+    on_tensor, on_plain, refused, wrong, crashed = _OUTCOMES
+
+    def judge(runs: Comparison) -> Observed:
+        result = runs[0]
+        if result.status != "ran":
+            seen = {"refused": refused, "crashed": crashed}.get(result.status)
+        else:
+            seen = {"tensor-cores": on_tensor, "cuda-cores": on_plain}.get(result.verdict) if result.correct else wrong
+        return [seen] if seen else [], words.headline(result)[1]
+
+    choices = _OUTCOMES if experiment.kind == "wmma" else _OUTCOMES[:-1]
+    return Prediction(question, choices, lambda: compare(experiment), judge)
+
+
+def ratio(question: str, changed: Experiment, baseline: Experiment, of: Quantity = "time") -> Prediction:
+    """How does the changed experiment compare with the baseline?"""
+
+    def judge(runs: Comparison) -> Observed:
+        new, old = (_amount(result, of) for result in runs)
+        seen = f"{_shown(runs[0], of)} against {_shown(runs[1], of)}"
+        if new is None or not old:
+            return [], f"{seen.capitalize()}."
+        # Next to the edge between two choices, both are right.
+        near = {bisect(_RATIO_EDGES, new / old * margin) for margin in (1 / _TOO_CLOSE_TO_CALL, _TOO_CLOSE_TO_CALL)}
+        return [_RATIOS[of][index] for index in near], f"{seen}: {new / old:,.1f} times the {of}."
+
+    return Prediction(question, _RATIOS[of], lambda: compare(changed, baseline), judge)
+
+
+def least(question: str, candidates: Mapping[str, Experiment], of: Quantity = "time") -> Prediction:
+    """Which takes the least time, or has the least error?"""
+
+    def judge(runs: Comparison) -> Observed:
+        named = dict(zip(runs.labels, runs, strict=True))
+        amounts = {label: amount for label, result in named.items() if (amount := _amount(result, of)) is not None}
+        best = [label for label, amount in amounts.items() if amount <= _TOO_CLOSE_TO_CALL * min(amounts.values())]
+        return best, "; ".join(f"{label}: {_shown(result, of)}" for label, result in named.items()) + "."
+
+    return Prediction(question, list(candidates), lambda: compare(candidates), judge)
+
+
+def _amount(result: Result, of: Quantity) -> float | None:
+    if not result.correct:
+        return None
+    return result.gpu_us if of == "time" else result.error
+
+
+def _shown(result: Result, of: Quantity) -> str:
+    return words.relative_error(result) if of == "error" and result.correct else words.outcome(result)

@@ -1,0 +1,44 @@
+"""The learner's progress file. docs/course.md describes the format."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from tcwork.errors import BadInput
+from tcwork.files import read_versioned, write_whole
+
+FORMAT, VERSION = "tcwork-progress", 1
+
+
+def progress_path() -> Path:
+    """Beside the notebooks, since a kernel starts in its notebook's folder."""
+    return Path(os.environ.get("TCWORK_PROGRESS", "").strip() or _START_FOLDER / "tcwork-progress.json").expanduser()
+
+
+def solved() -> dict[str, Any]:
+    """By exercise: when it was first solved, and on what it was checked."""
+    return dict(_read()["solved"])
+
+
+def note_solved(exercise: str, checked_on: str) -> None:
+    data = _read()  # just before writing, since another notebook may have added to it
+    if exercise not in data["solved"]:
+        data["solved"][exercise] = {"date": datetime.date.today().isoformat(), "checked_on": checked_on}
+        write_whole(progress_path(), json.dumps(data, indent=1, ensure_ascii=False) + "\n")
+
+
+def _read() -> dict[str, Any]:
+    path = progress_path()
+    if not path.exists():
+        return {"format": FORMAT, "version": VERSION, "solved": {}}
+    data = read_versioned(path, "progress file", FORMAT, VERSION)
+    if not isinstance(data.get("solved"), dict):
+        raise BadInput(f"The progress file {path} is damaged: it has no list of solved exercises.")
+    return data
+
+
+_START_FOLDER = Path.cwd()  # a later os.chdir must not start a second file

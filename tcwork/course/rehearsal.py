@@ -1,0 +1,41 @@
+"""Runs a lesson's code outside Jupyter, which is how a recording learns what the lessons ask for."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from tcwork.course.predict import Prediction
+from tcwork.ui.panel import Playground
+
+
+def cells(notebook: Path, cell_type: str) -> list[str]:
+    every = json.loads(notebook.read_bytes())["cells"]
+    return ["".join(cell["source"]) for cell in every if cell["cell_type"] == cell_type]
+
+
+def rehearse(notebook: Path, afterwards: Sequence[str] = ()) -> list[Any]:
+    """Runs every code cell and then `afterwards`, and answers every prediction. Returns each cell's value."""
+    shell = InteractiveShell(config=Config({"HistoryManager": {"enabled": False}}))
+    try:
+        return [_run(shell, cell) for cell in [*cells(notebook, "code"), *afterwards]]
+    finally:
+        shell.restore_sys_module_state()
+
+
+def _run(shell: InteractiveShell, cell: str) -> Any:
+    with redirect_stdout(io.StringIO()):
+        outcome = shell.run_cell(cell)
+    outcome.raise_error()
+    if isinstance(outcome.result, Prediction):
+        outcome.result.answer(outcome.result.choices[0])
+    elif isinstance(outcome.result, Playground):
+        outcome.result.wait()
+    return outcome.result

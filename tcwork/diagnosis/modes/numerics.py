@@ -1,0 +1,61 @@
+"""Failure modes in which Tensor Cores run well, and the numbers suffer."""
+
+from __future__ import annotations
+
+from tcwork.diagnosis import cards
+from tcwork.diagnosis.failure_mode import Report, change, failure_mode
+from tcwork.diagnosis.observation import Observation
+from tcwork.experiments.presets import IDENTITY, LARGE_SCORES, NARROW_SUMS
+
+_FP16_LARGEST = 65504
+_LONG_SUM = 256  # below this, fp16 sums are about as exact as the fp16 output
+
+
+@failure_mode(
+    "tf32-rounding", "matmul", harm="inexact",
+    title="TF32 changes values that should pass through unchanged",
+    cause="TF32 rounds each input to 10 mantissa bits before it multiplies, so even x times the identity is not x. "
+    "Training rarely minds. Permutations, coordinate transforms and tests for equality do: switch TF32 off around "
+    "those calls.",
+    holds_on="Ampere and later. Measured on an H100.",
+    reproducer=IDENTITY,
+)  # fmt: skip
+def tf32_rounding(seen: Observation) -> Report:
+    is_rounded = seen["math_dtype"] == "tf32" and seen["tf32"] and seen.card_takes_dtype
+    if seen["data"] == "identity" and is_rounded and seen.may_have_run and seen.verdict != "cuda-cores":
+        return "The product should equal A.", [change("The product runs on plain cores.", tf32=False)]
+    return None
+
+
+@failure_mode(
+    "fp16-overflow", "matmul", harm="wrong",
+    title="The product does not fit in fp16",
+    cause="The sums are kept in fp32, but the output is stored in fp16, and anything above 65,504 becomes inf. "
+    "Scaling afterwards comes too late, and a softmax turns the inf into NaN. Scale an operand first, or use bf16.",
+    holds_on="Every GPU: it is a limit of the format. Measured on an H100.",
+    reproducer=LARGE_SCORES,
+)  # fmt: skip
+def fp16_overflow(seen: Observation) -> Report:
+    if seen["math_dtype"] != "fp16" or seen["data"] != "large":
+        return None
+    if not (seen.is_finite is False if seen.has_run else seen["largest_sum"] > _FP16_LARGEST):
+        return None
+    changes = [change("Scaling A is in the time.", scale="before")] if seen["scale"] == "after" else []
+    if cards.multiplies(seen.device, "bf16"):
+        field = "dtype" if seen["autocast"] == "off" else "autocast"
+        changes.append(change("bf16 has fp32's range, and three mantissa bits fewer than fp16.", **{field: "bf16"}))
+    return f"Sums of {seen['k']} large products pass {_FP16_LARGEST:,}.", changes
+
+
+@failure_mode(
+    "fp16-accumulation", "matmul", harm="inexact",
+    title="The running sums are kept in fp16",
+    cause="Each partial sum is rounded to 11 bits, so the error grows with K. GeForce cards multiply up to twice as "
+    "fast this way, and data-centre cards gain nothing. In PyTorch the switch is `allow_fp16_accumulation`.",
+    holds_on="The error was measured on an H100. The GeForce rates are from documentation.",
+    reproducer=NARROW_SUMS.replace(k=8192),
+)  # fmt: skip
+def fp16_accumulation(seen: Observation) -> Report:
+    if seen["accumulate"] == "fp16" and seen["k"] >= _LONG_SUM and seen["data"] != "identity" and seen.may_have_run:
+        return f"Each output sums {seen['k']:,} terms.", [change(accumulate="fp32")]
+    return None
