@@ -190,3 +190,8 @@ def test_weaker_evidence_without_counters(on_hopper, monkeypatch, experiment, ve
     monkeypatch.setenv("TCWORK_COUNTERS", "off")
     result = tc.run(experiment)
     assert (result.verdict, result.evidence) == (verdict, evidence)
+
+
+def test_a_padding_copy_that_launches_no_kernel_is_timed_too(on_hopper):
+    result = tc.run(tc.Matmul(dtype="bf16", k=768, n=50257, b_layout="col_major", pad_to=8))
+    assert [(kernel.name, kernel.role) for kernel in result.kernels[:-1]] == [("Memcpy DtoD", "conversion")]

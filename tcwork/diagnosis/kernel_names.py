@@ -18,7 +18,7 @@ _MATRIX = re.compile(
 )
 _MOVES_DATA = re.compile(
     r"nchwToNhwc|nhwcToNchw|AddPadding|nhwcSlice|[tT]ensorTransform|convertTensor|copy_kernel|CatArray"
-    r"|FillFunctor|im2col|[rR]eorder|transpose"
+    r"|FillFunctor|im2col|[rR]eorder|transpose|Memcpy"
 )
 _PLAIN = re.compile(
     r"at::native|convolve|conv2d_|grad2d_|grad_\w*engine|[sdcz]gemm|gemv|gemmSN|gemmk1|dot_kernel|reduce_1Block"
@@ -79,6 +79,8 @@ def is_transform(name: str) -> bool:
 
 def short_name(name: str) -> str:
     """Without namespaces, template arguments, parameters and the tail that every sibling shares."""
+    if name.startswith("Memcpy"):
+        return name
     if wrapped := re.search(r"Kernel2?<(cutlass_\w+)>", name):
         return wrapped[1]
     if "at::native" in name and (operation := re.search(r"\w*(?:copy_kernel|_kernel_cuda)|\w*Functor\w*", name)):

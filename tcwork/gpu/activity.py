@@ -6,7 +6,7 @@ We never call cuptiSubscribe: a process has one subscriber, and torch.profiler w
 from __future__ import annotations
 
 import ctypes
-from ctypes import CFUNCTYPE, POINTER, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_size_t, c_uint8, c_uint32, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
@@ -14,11 +14,16 @@ import torch
 
 from tcwork.gpu.timer import Call, Launches
 
-_CONCURRENT_KERNEL = 10
+_MEMCPY, _CONCURRENT_KERNEL = 1, 10
 _FLUSH_FORCED = 1
 _BUFFER_WORDS = 1 << 15
 # Byte offsets in CUpti_ActivityKernel9 and 10.
 _START_AND_END, _CORRELATION_ID, _NAME = 16, 92, 104
+# And in CUpti_ActivityMemcpy5 and 6, whose times lie at the same place.
+_COPY_KIND, _COPY_CORRELATION_ID = 4, 44
+_DEVICE_TO_DEVICE = 8
+# PyTorch hands a contiguous copy to the driver and launches no kernel for it, yet it takes the GPU as long.
+DEVICE_COPY = "Memcpy DtoD"
 
 
 class CuptiError(RuntimeError):
@@ -56,13 +61,15 @@ class ActivityRecorder:
     def capture(self, call: Call) -> Launches:
         torch.cuda.synchronize()
         self._records = []
-        call_cupti("cuptiActivityEnable", _CONCURRENT_KERNEL)
+        for kind in (_CONCURRENT_KERNEL, _MEMCPY):
+            call_cupti("cuptiActivityEnable", kind)
         try:
             call()
             torch.cuda.synchronize()
         finally:
             cupti().cuptiActivityFlushAll(_FLUSH_FORCED)
-            cupti().cuptiActivityDisable(_CONCURRENT_KERNEL)
+            for kind in (_CONCURRENT_KERNEL, _MEMCPY):
+                cupti().cuptiActivityDisable(kind)
         # In launch order, as the counters see them: cuDNN spreads groups over streams, which start in any order.
         return [(_demangle(name), (end - start) / 1e3) for _, start, end, name in sorted(self._records)]
 
@@ -75,8 +82,12 @@ class ActivityRecorder:
         record = c_void_p()
         while cupti().cuptiActivityGetNextRecord(c_void_p(address), c_size_t(used), ctypes.byref(record)) == 0:
             at = record.value or 0
-            if c_uint32.from_address(at).value == _CONCURRENT_KERNEL:
-                start, end = (c_uint64 * 2).from_address(at + _START_AND_END)
+            kind = c_uint32.from_address(at).value
+            start, end = (c_uint64 * 2).from_address(at + _START_AND_END)
+            if kind == _CONCURRENT_KERNEL:
                 launch = c_uint32.from_address(at + _CORRELATION_ID).value
                 self._records.append((launch, start, end, c_char_p.from_address(at + _NAME).value or b""))
+            elif kind == _MEMCPY and c_uint8.from_address(at + _COPY_KIND).value == _DEVICE_TO_DEVICE:
+                launch = c_uint32.from_address(at + _COPY_CORRELATION_ID).value
+                self._records.append((launch, start, end, DEVICE_COPY.encode()))
         del self._buffers[address]

@@ -13,7 +13,7 @@ from collections.abc import Callable
 import torch
 
 from tcwork.experiments import from_dict
-from tcwork.gpu.activity import ActivityRecorder
+from tcwork.gpu.activity import DEVICE_COPY, ActivityRecorder
 from tcwork.gpu.job import Job, Journal
 from tcwork.gpu.runners import prepare
 from tcwork.gpu.timer import Call, Launches, time_call
@@ -25,7 +25,8 @@ def _capture(call: Call) -> Launches:
         torch.cuda.synchronize()
     on_gpu = (event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
     ordered = sorted(on_gpu, key=lambda event: event.time_range.start)
-    return [(event.name, event.device_time) for event in ordered if not event.name.startswith(("Memset", "Memcpy"))]
+    timed = (e for e in ordered if e.name.startswith(DEVICE_COPY) or not e.name.startswith(("Memset", "Memcpy")))
+    return [(event.name, event.device_time) for event in timed]
 
 
 def against_profiler(jobs: list[Job]) -> list[tuple[float, float]]:

@@ -14,7 +14,7 @@ import torch
 from tcwork.errors import TcworkError
 from tcwork.experiments import Experiment
 from tcwork.gpu import runners
-from tcwork.gpu.activity import ActivityRecorder
+from tcwork.gpu.activity import DEVICE_COPY, ActivityRecorder
 from tcwork.gpu.checker import check
 from tcwork.gpu.counters import Counters, match_counts
 from tcwork.gpu.job import Job, Journal, Refusal
@@ -76,11 +76,13 @@ class Session:
             job = self._last[1] if self._last and self._last[0] == experiment else self._prepare(experiment, Journal())
         except Refusal:  # another experiment ran in between, and now the memory is gone
             return {}
-        names = [name for name, _ in self._activity.capture(job.call)]
+        launched = [name for name, _ in self._activity.capture(job.call)]
+        names = [name for name in launched if name != DEVICE_COPY]
         if len(names) > _MOST_COUNTED_LAUNCHES:
             return {}
         self._counters = self._counters or Counters()
-        return match_counts(names, self._counters.matrix_instructions(job.call, len(names) + 1))
+        counted = match_counts(names, self._counters.matrix_instructions(job.call, len(names) + 1))
+        return counted and counted | {name: False for name in launched if name == DEVICE_COPY}
 
     def probe(self, name: str) -> dict[str, Any]:
         runners.reset_flags()
