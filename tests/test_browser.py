@@ -70,3 +70,18 @@ def test_every_preset_fits_the_screen_with_its_plot_and_with_its_code(page, kind
             assert panel.bounding_box()["height"] <= room, preset.title
         panel.get_by_role("button", name="Show code").click()
     expect(page.locator("[data-mime-type='application/vnd.jupyter.stderr']")).to_have_count(0)
+
+
+def test_a_lesson_takes_a_prediction_and_keeps_its_figures_when_the_window_changes(page):
+    from playwright.sync_api import expect
+
+    browser.open_notebook(page, "00-start-here.ipynb")
+    browser.run_to_the_end(page)
+    page.locator(".tcw-prediction").get_by_role("button", name="About the same").click()
+    expect(page.locator(".tcw-prediction")).to_contain_text("Not this time.")
+
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.wait_for_timeout(1500)
+    heights = [figure.bounding_box()["height"] for figure in page.locator(".js-plotly-plot").all()]
+    assert len(heights) >= 5
+    assert min(heights) > 100

@@ -14,7 +14,7 @@ from tcwork.result import Result
 from tcwork.ui import words
 from tcwork.ui.plot_style import COLOURS, INK, axis, plain_text, themed
 
-_PATTERNS = {"tensor": "", "plain": "/", "conversion": ".", "unknown": "x"}
+_PATTERNS = {"tensor": "", "plain": "/", "conversion": ".", "unknown": "x", "wrong": "x"}
 _MARKERS = {
     "Tensor Cores": ("circle", COLOURS["tensor"]),
     "Plain cores": ("square", COLOURS["plain"]),
@@ -23,7 +23,7 @@ _MARKERS = {
 }
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 _ROW_PIXELS, _LONGEST_LABEL = 38, 96
-_NARROW_RANGE, _WIDE_RANGE = 8, 100  # the ratios of largest to smallest value that decide on a log scale
+_NARROW_RANGE, _WIDE_RANGE = 15, 100  # the ratios of largest to smallest value that decide on a log scale
 
 
 def kernel_bars(results: Sequence[Result], labels: Sequence[str]) -> go.Figure:
@@ -34,7 +34,7 @@ def kernel_bars(results: Sequence[Result], labels: Sequence[str]) -> go.Figure:
         start = 0.0
         for kernel in result.kernels:
             hover = f"{plain_text(short_name(kernel.name))}<br>{words.duration(kernel.gpu_us)}"
-            segments[kernel.role].append((row, start, kernel.gpu_us, hover))
+            segments["wrong" if result.correct is False else kernel.role].append((row, start, kernel.gpu_us, hover))
             start += kernel.gpu_us
         shown = label if len(label) <= _LONGEST_LABEL else f"{label[:_LONGEST_LABEL]}…"
         at_row = {"y": row, "xanchor": "left", "showarrow": False}
@@ -45,7 +45,7 @@ def kernel_bars(results: Sequence[Result], labels: Sequence[str]) -> go.Figure:
         ]
 
     bars = []
-    for role, name in words.ROLES.items():
+    for role, name in (words.ROLES | {"wrong": "Wrong numbers"}).items():
         if role in segments:
             rows, starts, lengths, hovers = zip(*segments[role], strict=True)
             pattern = {
@@ -94,7 +94,7 @@ def sweep_lines(results: Sequence[Result], swept: Sequence[str], quantity: str =
             go.Scatter(
                 x=[position(result) for result in ordered], y=[getattr(result, quantity) for result in ordered],
                 mode="lines", name=plain_text(name), showlegend=bool(name), hoverinfo="skip",
-                line={"color": INK, "width": 1, "dash": _DASHES[index % len(_DASHES)]},
+                line={"color": INK, "width": 1.5, "dash": _DASHES[index % len(_DASHES)]},
             )
         )  # fmt: skip
 
@@ -115,7 +115,7 @@ def sweep_lines(results: Sequence[Result], swept: Sequence[str], quantity: str =
     layout = themed(
         height=340,
         margin={"l": 64, "r": 16, "t": 32, "b": 44},
-        xaxis=axis(f"{spec.label} ({along})", type=x_type, **ticks),
+        xaxis=axis(spec.label if spec.label.lower() == along else f"{spec.label} ({along})", type=x_type, **ticks),
         yaxis=_time_axis([result.gpu_us or 0 for result in timed]) if quantity == "gpu_us" else error_axis(),
         yaxis2={"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
     )
