@@ -12,19 +12,22 @@ from tcwork.sources import replay_source
 from tcwork.ui import words
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "failure-modes.md"
-WRONG, CRASH, REFUSAL, PLAIN, SLOW, CARD = SYMPTOMS = (
+WRONG, INEXACT, CRASH, REFUSAL, PLAIN, SLOW, CARD = SYMPTOMS = (
     "Wrong numbers, and no error",
+    "Less precision than you expected",
     "The CUDA context dies",
     "A refusal or a compile error",
     "Tensor Cores do not run",
     "Tensor Cores run, but not well",
-    "It fails on this card only",
+    "It fails on this machine only",
 )
 
 
-def symptom(result: Result | None) -> str:
+def symptom(mode: FailureMode, result: Result | None) -> str:
     if result is None:
         return CARD
+    if mode.harm == "inexact":
+        return INEXACT
     if result.status != "ran":
         return CRASH if result.status == "crashed" else REFUSAL
     return WRONG if not result.correct else SLOW if result.verdict == "tensor-cores" else PLAIN
@@ -51,7 +54,7 @@ def field_guide() -> str:
     by_symptom: dict[str, list[tuple[FailureMode, Result | None]]] = defaultdict(list)
     for mode in CATALOGUE:
         result = run_on(mode.reproducer, source) if mode.reproducer else None
-        by_symptom[symptom(result)].append((mode, result))
+        by_symptom[symptom(mode, result)].append((mode, result))
 
     device = source.recording.device
     lines = [

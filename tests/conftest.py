@@ -2,6 +2,7 @@ import importlib.util
 import os
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -48,9 +49,10 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture(autouse=True)
-def _mode(request, monkeypatch):
+def _mode(request, monkeypatch, tmp_path):
     """GPU tests run live, with counters as the caller set them. All others see the shipped recording."""
     monkeypatch.delenv("TCWORK_RECORDING", raising=False)
+    monkeypatch.setenv("TCWORK_PROGRESS", str(tmp_path / "progress.json"))
     if request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("TCWORK_MODE", "live")
     else:
@@ -89,6 +91,23 @@ def card():
         "H100": ("NVIDIA H100 80GB HBM3", (9, 0), 132, 1980),
     }
     return lambda name: Device(*known[name], memory_bytes=2**34)
+
+
+@pytest.fixture
+def shown(monkeypatch):
+    """All that is displayed: `html` and `text` joined, and the `figures`."""
+    seen = SimpleNamespace(html="", text="", figures=[])
+
+    def display(bundle, raw=False):
+        if not raw:
+            return bundle._ipython_display_()
+        seen.html += bundle.get("text/html", "")
+        seen.text += bundle["text/plain"] + "\n"
+        return seen.figures.extend(value for key, value in bundle.items() if "plotly" in key)
+
+    for module in ("tcwork.ui.display", "tcwork.course.magic"):
+        monkeypatch.setattr(f"{module}.display", display)
+    return seen
 
 
 @pytest.fixture

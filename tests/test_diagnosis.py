@@ -186,3 +186,29 @@ def test_names_are_shortened_and_decoded():
         short_name("void a::b::nchwToNhwcKernel<__half, (cudnnKernelDataType_t)0>(c<float>, int)") == "nchwToNhwcKernel"
     )
     assert [token for token, _ in decode(inner)] == ["tensorop", "s1688gemm", "align1"]
+
+
+@pytest.mark.parametrize("name", ["V100", "T4", "GTX 1650", "RTX 3090", "A100", "RTX 5090"])
+def test_advice_for_another_card_says_that_it_was_not_measured_there(card, name):
+    device = card(name)
+    seen = (observe(mode.reproducer, Measurement("not-recorded", device), "unknown") for mode in REPRODUCIBLE)
+    scopes = {finding.holds_on for observation in seen for finding in diagnose(observation)}
+    assert scopes
+    assert [scope for scope in scopes if "H100" in scope and "rests on documentation" not in scope] == []
+    for healthy in (tc.Matmul(), tc.Conv(), tc.Wmma(), tc.GraphMatmul(), tc.Attention(path="torch")):
+        assert list(expected(healthy, device)) == ["no-tensor-cores"] * (name == "GTX 1650")
+
+
+def test_waves_are_counted_for_the_card_at_hand(card):
+    just_past_an_a100 = tc.Wmma(m=16 * 109, n=512, k=2048, threads=1024)
+    assert expected(just_past_an_a100, card("A100")) == {"quantization": {"threads": 128}}
+    assert expected(just_past_an_a100, card("H100")) == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "id"),
+    [("CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH", "library-mismatch"), ("ERR_NVGPUCTRPERM", "counters-denied")],
+)
+def test_a_fault_of_the_machine_is_not_blamed_on_the_call(card, text, id):
+    refusal = Measurement("refused", card("H100"), stage="call", reason=text)
+    assert [finding.id for finding in diagnose(observe(tc.Conv(), refusal, "unknown"))] == [id]

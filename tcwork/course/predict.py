@@ -103,7 +103,7 @@ def ratio(question: str, changed: Experiment, baseline: Experiment, of: Quantity
             return [], f"{seen.capitalize()}."
         # Next to the edge between two choices, both are right.
         near = {bisect(_RATIO_EDGES, new / old * margin) for margin in (1 / _TOO_CLOSE_TO_CALL, _TOO_CLOSE_TO_CALL)}
-        return [_RATIOS[of][index] for index in near], f"{seen}: {new / old:,.1f} times the {of}."
+        return [_RATIOS[of][index] for index in near], f"{seen}: {_times(new / old, of)}."
 
     return Prediction(question, _RATIOS[of], lambda: compare(changed, baseline), judge)
 
@@ -118,6 +118,10 @@ def least(question: str, candidates: Mapping[str, Experiment], of: Quantity = "t
         return best, "; ".join(f"{label}: {_shown(result, of)}" for label, result in named.items()) + "."
 
     return Prediction(question, list(candidates), lambda: compare(candidates), judge)
+
+
+def _times(ratio: float, of: Quantity) -> str:
+    return f"1/{1 / ratio:,.0f} of the {of}" if 0 < ratio < 0.25 else f"{ratio:,.1f} times the {of}"
 
 
 def _amount(result: Result, of: Quantity) -> float | None:

@@ -21,11 +21,15 @@ def cells(notebook: Path, cell_type: str) -> list[str]:
     return ["".join(cell["source"]) for cell in every if cell["cell_type"] == cell_type]
 
 
-def rehearse(notebook: Path, afterwards: Sequence[str] = ()) -> list[Any]:
-    """Runs every code cell and then `afterwards`, and answers every prediction. Returns each cell's value."""
+def rehearse(notebook: Path) -> list[Any]:
+    return run_cells(cells(notebook, "code"))
+
+
+def run_cells(sources: Sequence[str]) -> list[Any]:
+    """Each cell's value, with every prediction answered and every playground finished."""
     shell = InteractiveShell(config=Config({"HistoryManager": {"enabled": False}}))
     try:
-        return [_run(shell, cell) for cell in [*cells(notebook, "code"), *afterwards]]
+        return [_run(shell, cell) for cell in sources]
     finally:
         shell.restore_sys_module_state()
 

@@ -15,7 +15,7 @@ from tcwork.course.pictures import charts, diagrams
 from tcwork.diagnosis import cards as card_facts
 from tcwork.diagnosis.evidence import judge
 from tcwork.diagnosis.kernel_names import short_name, verdict_by_name
-from tcwork.errors import BadInput
+from tcwork.errors import BadInput, TcworkError
 from tcwork.experiments import Matmul
 from tcwork.experiments.vocabulary import ITEM_BYTES
 from tcwork.programs import program_for
@@ -77,8 +77,10 @@ def stopwatch() -> None:
     source = current_source()
     readings, times = source.probe(STOPWATCH).values, {}
     for size in STOPWATCH_SIZES:
-        kernels = run_on(Matmul(m=size, n=size, k=size), source).gpu_us
-        times[f"{size} × {size} × {size}"] = readings[str(size)] | {"kernels": kernels}
+        result = run_on(Matmul(m=size, n=size, k=size), source)
+        if result.gpu_us is None:
+            raise TcworkError(f"{result.experiment} has no time to compare with. {words.headline(result)[1]}")
+        times[f"{size} × {size} × {size}"] = readings[str(size)] | {"kernels": result.gpu_us}
     show_figure(charts.stopwatch(times))
     program = cards.folded("The timing code", section("", STOPWATCH.text, "python"))
     show_html(program + cards.soft(_origin(source)), "<five ways to time a call>", "code")

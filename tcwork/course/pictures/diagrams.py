@@ -65,7 +65,7 @@ def row_starts(lengths: Sequence[int], item_bytes: int, noun: str) -> Figure:
     canvas, shown_bytes = Canvas(), 8 * _LOAD_BYTES
     aligned, unaligned = Paint(GREEN, "Starts on a 16-byte boundary"), Paint(ORANGE, "Starts between two")
     for y, length in enumerate(lengths):
-        canvas.text(0, y + 0.5, f"{length} {noun}  ", 12, "left", bold=True)
+        canvas.text(0, y + 0.5, f"{length} {noun.removesuffix('s' * (length == 1))}  ", 12, "left", bold=True)
         for start in range(0, shown_bytes, length * item_bytes):
             width = min(length * item_bytes, shown_bytes - start)
             canvas.box(start, y + 0.15, width, 0.7, unaligned if start % _LOAD_BYTES else aligned)
