@@ -31,16 +31,18 @@ def blocks(b, sign=1):
     return np.kron(b.real, np.eye(2)) + sign * np.kron(b.imag, [[0, 1], [-1, 0]])
 
 
-def timer(warm_up=True, wait=True):
+def timer(warm_up=True, drain=True, wait=True, calls=1):
     def seconds(call, synchronize, clock):
         if warm_up:
             call()
-        synchronize()
+        if drain:
+            synchronize()
         began = clock()
-        call()
+        for _ in range(calls):
+            call()
         if wait:
             synchronize()
-        return clock() - began
+        return (clock() - began) / calls
 
     return seconds
 
@@ -66,6 +68,9 @@ def timer(warm_up=True, wait=True):
         ("kernel-names", {"a": True}, "Keep the 5 names"),
         ("fair-timer", timer(warm_up=False), "first call"),
         ("fair-timer", timer(wait=False), "still working"),
+        ("fair-timer", timer(drain=False, calls=1000), "warm-up was still running"),
+        ("error-budget", start("error-budget", accumulate="fp32"), "budget"),
+        ("complex-as-real", lambda b: np.block([[b.real, b.imag], [-b.imag, b.real]]), "interleave"),
         ("vector-offset", lambda n, c, h, w, cs, hs, ws, v: ((n * hs + h) * ws + w) * cs + c, "is at 4; you say 8"),
         ("row-alignment", lambda start, length, size: math.gcd(length * size, 16), "rows start at bytes"),
         ("complex-as-real", lambda b: blocks(b.T), "transposed"),
@@ -95,6 +100,7 @@ def test_any_right_answer_passes_and_an_unrecorded_one_never_does():
     assert check("first-fix", start("first-fix", tf32=True))
     assert check("First_Fix ", start("first-fix", dtype="bf16"))
     assert check("complex-as-real", blocks)
+    assert check("out-call", start("out-call", tf32=True))
     assert check("int8-layer", start("int8-layer", pad_to=48)).state == "untested"
     with pytest.raises(tc.BadInput, match="first-fix"):
         check("first-fox", None)

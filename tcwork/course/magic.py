@@ -83,7 +83,7 @@ def _summary(build: Compiled) -> str:
     if build.instructions is None:
         return f"It compiles for {build.arch}, whose machine code the installed nvdisasm cannot read."
     count = len(build.instructions)
-    return f"It compiles for {build.arch}, to {count or 'no'} matrix instruction{'' if count == 1 else 's'}."
+    return f"It compiles for {build.arch}, and holds {count or 'no'} matrix instruction{'s' * (count > 1)}."
 
 
 def _listing(build: Compiled) -> str:

@@ -25,7 +25,7 @@ from tcwork.runner import Comparison
 from tcwork.sources import Source, current_source, replay_source
 from tcwork.ui import cards, figures, words
 from tcwork.ui.code import code_diff, section
-from tcwork.ui.display import labels_of, show_comparison, show_figure, show_html
+from tcwork.ui.display import labels_of, show_comparison, show_figure, show_html, show_symptom
 
 _ANSWERS = {"tensor-cores": "Tensor Cores", "cuda-cores": "plain cores", "unknown": "cannot say"}
 
@@ -42,6 +42,11 @@ def machine() -> None:
     facts = f"{device.arch}, {device.multiprocessors} multiprocessors; {device.software}"
     banner = cards.banner("neutral", _origin(source), [facts])
     show_html(banner + cards.table(["Input type", *types], rows), _origin(source), "cards")
+
+
+def symptom(result: Result) -> None:
+    """A result without its explanation and its fix, which the lesson goes on to find."""
+    show_symptom(result)
 
 
 def multiprocessors() -> int:

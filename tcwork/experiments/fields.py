@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tcwork.errors import BadInput
-from tcwork.experiments.vocabulary import BOOLEANS, Spellings, canonical
+from tcwork.experiments.vocabulary import BOOLEANS, Spellings, canonical, dtypes
 
 Value = int | str | bool
 Condition = Callable[[Any], bool]
@@ -33,6 +33,8 @@ class Spec:
         parsed = self.read(value)
         if parsed is None:
             hint = suggestion(value, self.options) if self.control == "choice" else ""
+            if name == "dtype" and canonical(value, dtypes("tf32")):
+                hint = " TF32 is a way to multiply fp32, not to store it: give dtype=fp32, with tf32=True for PyTorch."
             raise BadInput(f"{name} must be {self.allowed}; got {value!r}.{hint}")
         return parsed
 

@@ -42,6 +42,16 @@ def show_result(result: Result) -> None:
         show_result(twin)
 
 
+def show_symptom(result: Result) -> None:
+    """What happened, without the cause and the fix."""
+    show_html(cards.summary(result), repr(result), "cards")
+    _show_bars(result, None)
+    show_html(cards.details(result), "<kernels, or the refusal>", is_styled=False)
+    if twin := result.recorded_twin:
+        _introduce_twin(result, twin)
+        show_symptom(twin)
+
+
 def show_fix(fix: Fix) -> None:
     show_html((cards.fix_note(fix) or cards.prose(repr(fix))) + cards.provenance([fix.before]), repr(fix))
     _show_bars(fix.before, fix)

@@ -42,7 +42,8 @@ class FunctionTask(Exercise):
             try:
                 returned.append(answer(*arguments))
             except Exception as error:
-                raise _Raised(f"Your function raised {type(error).__name__}: {error}") from error
+                given = f" on {arguments!r:.80}" if all(isinstance(x, int | float | list) for x in arguments) else ""
+                raise _Raised(f"Your function raised {type(error).__name__}{given}: {error}") from error
             if returned[-1] is ... or (returned[-1] is None and len(returned) == 1):
                 raise _NoValue
             return returned[-1]
@@ -91,6 +92,11 @@ class PretendGpu:
 
     def __init__(self, kernel_seconds: float) -> None:
         self.kernel_seconds, self.now, self._idle_at, self._loading = kernel_seconds, 100.0, 0.0, 0.5
+        self.was_busy: list[bool] = []  # at each reading of the clock
+
+    def clock(self) -> float:
+        self.was_busy.append(self._idle_at > self.now)
+        return self.now
 
     def call(self) -> None:
         self.now += self.kernel_seconds / 100 + self._loading
@@ -103,12 +109,16 @@ class PretendGpu:
 
 def _fair_timer(seconds_per_call: Answer) -> Iterator[str]:
     for gpu in (PretendGpu(200e-6), PretendGpu(3e-6)):
-        reported = float(seconds_per_call(gpu.call, gpu.synchronize, lambda gpu=gpu: gpu.now))
+        reported = float(seconds_per_call(gpu.call, gpu.synchronize, gpu.clock))
+        if not gpu.was_busy:
+            yield "Use the `clock` that you were given: the pretend GPU keeps its own time."
         said = f"The pretend kernel takes {gpu.kernel_seconds * 1e6:g} µs, and you report {reported * 1e6:,.4g} µs."
         if not reported >= 0.98 * gpu.kernel_seconds:
             yield f"{said} The clock stopped while the GPU was still working."
         elif reported > 1.02 * gpu.kernel_seconds:
             yield f"{said} Is the first call in your time, or work that was queued earlier, or more than one call?"
+        elif gpu.was_busy[0]:
+            yield "The clock started while the warm-up was still running, so that is in your time."
 
 
 def _vector_offset(offset: Answer) -> Iterator[str]:
@@ -141,6 +151,8 @@ def _complex_as_real(as_real: Answer) -> Iterator[str]:
             "": b,
             "That multiplies by the conjugate of B: the minus sign is on the wrong side.": b.conj(),
         }
+        if np.allclose(real, np.block([[b.real, b.imag], [-b.imag, b.real]])):
+            yield "That suits rows stored as all x and then all y. Here they alternate, so interleave the blocks too."
         if k == n:
             suspects |= {"That multiplies by B transposed.": b.T, "That is B transposed and conjugated.": b.conj().T}
         matches = (mistake for mistake, right in suspects.items() if np.allclose(product, a @ right, atol=2e-2))

@@ -42,7 +42,7 @@ class KernelTask(Exercise):
             return self._run(answer, source)
         if compiled.instructions == ():
             return Mark("wrong", "It compiles, but holds no matrix instruction, so it would run on plain cores.")
-        return Mark("untested", "It compiles. The values were not tested: that takes a GPU with Tensor Cores.")
+        return Mark("untested", "It compiles, but the values were not tested: that takes a GPU with Tensor Cores.")
 
     def _run(self, answer: str, source: Source) -> Mark:
         for m, n, k in self.shapes:

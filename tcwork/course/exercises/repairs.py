@@ -35,7 +35,7 @@ class Repair(Exercise):
         kind = type(self.start)
         if not isinstance(answer, kind):
             return Mark("wrong", f"The answer should be a `tc.{kind.__name__}`; got a {type(answer).__name__}.")
-        if answer.key == self.start.key:
+        if answer == self.start:
             return UNATTEMPTED
         kept = {name: getattr(self.start, name) for name in self.keep.split()}
         if changed := {name: value for name, value in kept.items() if getattr(answer, name) != value}:
@@ -57,9 +57,7 @@ class Repair(Exercise):
     def _run(self, answer: Experiment, source: Source) -> Mark:
         result = run_on(answer, source)
         if not result.source:
-            return Mark(
-                "untested", f"This answer is not in the recording, so it takes a GPU. {self._recorded_values()}"
-            )
+            return Mark("untested", f"This answer was not recorded, so it takes a GPU. {self._nearest(answer)}")
         origin = words.origin(result)
         if complaint := self._complaint(result):
             return Mark("wrong", f"{complaint} {origin}.")
@@ -70,20 +68,18 @@ class Repair(Exercise):
         return Mark("solved", f"Right numbers, on Tensor Cores: {change}. {origin}.", origin)
 
     def _complaint(self, result: Result) -> str | None:
-        faults = [f for f in result.findings if f.id not in _NO_FAULT and not f.expected]
+        harmless = (*_NO_FAULT, "autocast-skipped") if result.verdict == "tensor-cores" else _NO_FAULT
+        faults = [f for f in result.findings if f.id not in harmless and not f.expected]
         if faults or not result.correct or result.verdict == "cuda-cores":
             return " ".join([words.headline(result)[1], *(f"{fault.title}: {fault.detail}" for fault in faults[:1])])
         if self.largest_error and (result.error or 0) > self.largest_error:
             return f"The error is {words.relative_error(result)}, and the budget {self.largest_error:g}."
         return None
 
-    def _recorded_values(self) -> str:
-        values: dict[str, dict[Value, None]] = {}
-        for axes in self.plausible:
-            for name, options in axes.items():
-                values.setdefault(name, {}).update(dict.fromkeys(options))
-        listed = (f"`{name}` ({', '.join(map(str, options))})" for name, options in values.items())
-        return f"Recorded answers vary {', '.join(listed)}."
+    def _nearest(self, answer: Experiment) -> str:
+        differences = (other.changes_from(answer) for other in self.plausible_answers() if other != self.start)
+        distinct = dict.fromkeys(map(describe_fields, sorted(filter(None, differences), key=len)))
+        return f"Recorded, and right or wrong: yours with {' or '.join(f'`{text}`' for text in list(distinct)[:3])}."
 
 
 _SIZES, _CONV_SIZES = "m n k batch", "n h w r stride groups"
@@ -131,6 +127,7 @@ EXERCISES = [
         [
             {"engine": ("A", "FALLBACK", 0, 5), "alignment": (1, 2, 16), "rank": (2, 3, 4)},
             {"engine": ("B", "INSTANT", 1, 2, 7), "alignment": (16,), "rank": (3,)},
+            {"engine": ("A", "B", "FALLBACK", 0), "alignment": (4, 8, 32, 64, 128, 256), "rank": (3,)},
         ],
     ),
     Repair(
@@ -158,12 +155,8 @@ EXERCISES = [
     Repair(
         "odd-heads", "04.3", "No available kernel",
         Attention(path="torch", backend="cudnn", dtype="fp32", mask="tensor", batch=2, heads=6, seq=640, head_dim=44),
-        "batch heads seq head_dim",
-        [
-            {"backend": ("auto", "flash", "efficient", "cudnn", "math"), "dtype": ("fp32", "fp16"),
-             "mask": ("causal", "tensor"), "pad_to": (1, 8)},
-            {"backend": ("auto", "flash", "cudnn"), "dtype": ("bf16",), "mask": ("causal", "tensor"), "pad_to": (1, 8)},
-        ],
+        "path backend batch heads seq head_dim",
+        [{"dtype": ("fp32", "fp16", "bf16"), "mask": ("causal", "tensor"), "pad_to": (1, 4, 8, 16, 32, 48, 64)}],
         {"The model needs its softmax and its causal mask.": lambda attention: attention.is_causal},
     ),
     Repair(
@@ -175,13 +168,16 @@ EXERCISES = [
     Repair(
         "three-bugs", "05.2", "Three rules broken",
         Wmma(m=40, n=24, k=20, ldm=36, threads=48, pad_edges=False), "m n k",
-        [{"ldm": (0, 32, 36, 40, 48), "threads": (32, 48, 64, 128), "pad_edges": (False, True)}],
+        [{"ldm": (0, 32, 36, 40, 48, 64), "threads": (32, 48, 64, 96, 128), "pad_edges": (False, True)}],
         _RANDOM_DATA,
     ),
     Repair(
         "vocabulary", "06.1", "An output layer",
         Matmul(dtype="bf16", b_layout="col_major", m=2047, n=30522, k=768), "m k batch dtype",
-        [{"n": (30522, 30524, 30528, 30592, 30720)}, {"pad_to": (2, 4, 8, 16, 64, 128)}, {"b_layout": ("row_major",)}],
+        [
+            {"n": (30522, 30524, 30528, 30536, 30544, 30592, 30720, 31000, 32000, 32768), "pad_to": (1, 8)},
+            {"pad_to": (2, 4, 16, 32, 64, 128)}, {"b_layout": ("row_major",)},
+        ],
         {"N may grow a little, and may not shrink.": lambda matmul: 30522 <= matmul.n <= 32768},
     ),
     Repair(
@@ -192,16 +188,17 @@ EXERCISES = [
     ),
     Repair(
         "finite-scores", "07.2", "Keep the scores finite",
-        Matmul(data="large", m=1024, n=1536, k=128), _SIZES,
+        Matmul(data="large", m=1024, n=1536, k=128), f"{_SIZES} method",
         [{"dtype": ("fp32", "fp16", "bf16"), "scale": ("after", "before"), **_CASTS}],
         {"The activations are what they are: keep `data=\"large\"`.": lambda matmul: matmul.values == "large"},
         largest_error=1e-3,
     ),
     Repair(
         "error-budget", "07.3", "Meet an error budget",
-        Matmul(dtype="bf16", data="converted", accumulate="fp16", m=2048, n=3072, k=8192), _SIZES,
+        Matmul(dtype="bf16", data="converted", accumulate="fp16", m=2048, n=3072, k=8192), f"{_SIZES} method",
         [
-            {"dtype": ("fp16", "bf16"), "accumulate": ("fp32", "fp16"), "autocast": ("off", "fp16")},
+            {"dtype": ("fp16", "bf16"), "accumulate": ("fp32", "fp16"), "autocast": ("off", "fp16"),
+             "b_layout": _MATRIX_LAYOUTS},
             _EIGHT_BITS,
         ],
         {

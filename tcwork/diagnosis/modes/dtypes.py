@@ -22,7 +22,7 @@ def _under_autocast(seen: Observation, fix: Change) -> Change:
     "autocast-skipped", "matmul", harm="slow",
     title="Autocast leaves this call alone",
     cause="Autocast casts real floating-point tensors other than float64, and skips calls with `out=`. It gives no "
-    "warning. Tensor Cores have no complex type, but a complex product is a real one of twice the K and N.",
+    "warning.",
     holds_on="Every GPU: it is PyTorch's rule. Measured on an H100.",
     reproducer=Matmul(dtype="complex64", autocast="fp16"),
 )  # fmt: skip
@@ -30,7 +30,7 @@ def autocast_skipped(seen: Observation) -> Report:
     if seen["autocast"] == "off" or not seen.may_have_run or not cards.has_tensor_cores(seen.device):
         return None
     if seen["dtype"] == "complex64" and seen["method"] != "real-fp16":
-        return "complex64 is not cast, so the kernel is the same as without autocast.", [AS_REAL]
+        return "complex64 is not cast, though its product can be done as a real one of twice the K and N.", [AS_REAL]
     if seen["dtype"] == "fp64":
         narrowed = change("The inputs become fp32, and autocast rounds them further.", dtype="fp32")
         return "float64 is not cast.", [_under_autocast(seen, narrowed)]

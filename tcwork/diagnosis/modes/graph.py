@@ -28,7 +28,7 @@ def _unchain(seen: Observation) -> list[Change]:
 
 def _lone_matmul(seen: Observation) -> Report:
     if seen["rank"] != 3:
-        return f"The tensors have rank {seen['rank']}.", [change(rank=3)]
+        return f"The tensors have rank {seen['rank']}, not 3.", [change(rank=3)]
     is_ragged = seen["k"] % 8 or seen["n"] % 8
     if seen.has_run and isinstance(seen["engine"], str) and is_ragged and seen.card_takes_dtype:
         return "No engine here takes rows that are no multiple of 16 bytes.", [padding(8)]
@@ -117,8 +117,8 @@ def graph_strides(seen: Observation) -> Report:
 @failure_mode(
     "shared-memory", "attention", harm="refused",
     title="The kernel needs more shared memory than the card has",
-    cause="The one engine for chained matmuls was built for the A100 and H100. GeForce-class cards offer a block "
-    "99 KiB. Virtual or stored scores, reordering, alignment and heuristic mode do not change what it asks for.",
+    cause="The one engine for chained matmuls was built for the A100 and H100. GeForce cards, the A10, L4 and L40 "
+    "offer a block 99 KiB. Virtual or stored scores, reordering, alignment and heuristic mode change nothing.",
     holds_on="cuDNN 9.19's own answer about sm_86, sm_89 and sm_120; not a run on such cards.",
     reproducer=CHAINED.replace(target_arch="sm_86"),
 )  # fmt: skip

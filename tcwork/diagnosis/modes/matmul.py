@@ -148,7 +148,7 @@ def too_small(seen: Observation) -> Report:
 def memory_bound(seen: Observation) -> Report:
     if seen.may_have_run and _is_memory_bound(seen):
         operations, moved = _work_of_a_launch(seen)
-        return f"About {operations / moved:.2g} operations for each byte moved.", _fewer_bytes(seen)
+        return f"Operations for each byte moved: about {operations / moved:.2g}.", _fewer_bytes(seen)
     return None
 
 
