@@ -7,6 +7,7 @@ from textwrap import shorten
 from tcwork.diagnosis import CATALOGUE
 from tcwork.diagnosis.failure_mode import FailureMode
 from tcwork.experiments.base import describe_fields
+from tcwork.lessons import lesson_numbered
 from tcwork.result import Result, run_on
 from tcwork.sources import replay_source
 from tcwork.ui import words
@@ -46,7 +47,8 @@ def entry(mode: FailureMode, result: Result | None) -> list[str]:
         if own and not own.items() <= result.fix().changes.items():
             lines.append(f"- For this fault alone: `{describe_fields(own)}`")
         lines.append(f"- Fix: {words.fix_summary(result.fix()) or 'none for the same problem.'}")
-    return [*lines, f"- Scope: {mode.holds_on}", ""]
+    lesson = lesson_numbered(mode.lesson)
+    return [*lines, f"- Scope: {mode.holds_on}", f"- Lesson: [{lesson.title}](../notebooks/{lesson.notebook})", ""]
 
 
 def field_guide() -> str:

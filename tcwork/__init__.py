@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any
 
 from tcwork.errors import BadInput, TcworkError
@@ -11,11 +12,15 @@ from tcwork.result import Result
 from tcwork.runner import compare, run, sweep
 
 if TYPE_CHECKING:
+    from tcwork.auditing.auditor import Subject
+    from tcwork.auditing.report import Audit
+    from tcwork.pasted.explanation import Explanation
+    from tcwork.ui.boxes import PasteBox, TraceBox
     from tcwork.ui.panel import Playground
 
 __all__ = [
     "PRESETS", "Attention", "BadInput", "Conv", "Experiment", "GraphMatmul", "Matmul", "Result", "TcworkError",
-    "Wmma", "compare", "playground", "run", "sweep",
+    "Wmma", "assert_tensor_cores", "audit", "compare", "explain", "playground", "run", "sweep",
 ]  # fmt: skip
 
 
@@ -26,8 +31,49 @@ def playground(start: Experiment | str = "conv") -> Playground:
     return Playground(start)
 
 
+def audit(subject: Subject | None = None, *, once: bool = False, measure: bool = True) -> Audit | TraceBox:
+    """Where the GPU time of a function or a profiler trace goes, and what would save it. With neither, an upload box.
+
+    A function runs two or three times, or a single time with `once`. `measure=False` skips running the fixes.
+    """
+    if subject is None:
+        from tcwork.ui.boxes import TraceBox
+
+        return TraceBox()
+    from tcwork.auditing import auditor
+
+    return auditor.audit(subject, once=once, measure=measure)
+
+
+def assert_tensor_cores(subject: Subject, min_share: float = 0.9, *, strict: bool = False, once: bool = False) -> Audit:
+    """Fails unless this share of the matrix work's time is on Tensor Cores; with `strict`, and free of findings."""
+    __tracebackhide__ = True  # pytest then points at the user's line
+    from tcwork.auditing import auditor, guard
+    from tcwork.ui.audit_text import audit_report
+
+    if isinstance(min_share, bool) or not isinstance(min_share, int | float) or not 0 <= min_share <= 1:
+        raise BadInput(f"min_share must be a number from 0 to 1; got {min_share!r}.")
+    report = auditor.audit(subject, once=once, measure=False)
+    if problem := guard.shortfall(report, min_share, strict=strict):
+        raise AssertionError(f"{problem}\n\n{audit_report(report)}")
+    return report
+
+
+def explain(text: str | BaseException | None = None) -> Explanation | PasteBox:
+    """Reads an error, a cuDNN log, kernel names or a profiler table. Without any, a box to paste into."""
+    if text is None:
+        from tcwork.ui.boxes import PasteBox
+
+        return PasteBox()
+    from tcwork.pasted import explanation
+
+    return explanation.explain(text)
+
+
 def load_ipython_extension(shell: Any) -> None:
     """`%load_ext tcwork` adds the cell magics."""
     from tcwork.course.magic import cuda
+    from tcwork.ui.audit_magic import tensorcores
 
     shell.register_magic_function(cuda, "cell")
+    shell.register_magic_function(update_wrapper(partial(tensorcores, shell), tensorcores), "cell")

@@ -58,6 +58,16 @@ def _parser() -> argparse.ArgumentParser:
     form.add_argument("--code", action="store_true", help="print the standalone program, or the cuDNN calls")
     run.set_defaults(command=_run)
 
+    audit = commands.add_parser("audit", help="where the GPU time of a profiler trace goes, and what would save it")
+    audit.add_argument("file", type=Path, help="a PyTorch profiler trace: .json or .json.gz")
+    audit.set_defaults(command=_audit)
+
+    explain = commands.add_parser("explain", help="an error, a cuDNN log, kernel names or a profiler table")
+    explain.add_argument("text", nargs="+", help="the text, or - for standard input")
+    explain.set_defaults(command=_explain)
+    for command in (audit, explain):
+        command.add_argument("--json", action="store_true", help="print one JSON object")
+
     record = commands.add_parser("record", help="record the workbook on this GPU; resumes where it stopped")
     record.add_argument(
         "--out", type=Path, default=Path("recordings"), help="the folder for the file (default: recordings)"
@@ -92,6 +102,31 @@ def _run(arguments: argparse.Namespace) -> int:
         print(result.code or f"// No cuDNN call was made: {result.reason or 'this choice was not recorded.'}\n", end="")
     else:
         print(report(result))
+    return 0
+
+
+def _audit(arguments: argparse.Namespace) -> int:
+    from tcwork.auditing.auditor import audit
+    from tcwork.ui.audit_text import audit_report
+
+    report = audit(sys.stdin.buffer.read() if str(arguments.file) == "-" else arguments.file)
+    print(json.dumps(report.to_dict()) if arguments.json else audit_report(report))
+    return 0
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    from tcwork.pasted.explanation import explain
+    from tcwork.ui.audit_text import explanation_report
+
+    if arguments.text == ["-"]:
+        given = sys.stdin.buffer.read()
+        text = given.decode(json.detect_encoding(given), errors="replace")  # it knows the marks and UTF-16
+    else:
+        text = " ".join(arguments.text)
+    if not text.strip():
+        raise BadInput("There is no text to explain.")
+    explanation = explain(text)
+    print(json.dumps(explanation.to_dict()) if arguments.json else explanation_report(explanation))
     return 0
 
 

@@ -7,3 +7,7 @@ class TcworkError(Exception):
 
 class BadInput(TcworkError, ValueError):
     """A field, value or file that tcwork cannot accept."""
+
+
+class NoGpu(TcworkError):
+    """The user's own code was not run, for want of a GPU."""

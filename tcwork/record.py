@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from tcwork.course import network
 from tcwork.course.exercises import repairs
 from tcwork.course.rehearsal import rehearse
 from tcwork.diagnosis import CATALOGUE
@@ -62,6 +63,8 @@ def record(source: Live, folder: Path, experiments: Iterable[Experiment], notebo
     recording.save()  # fails now, not after minutes of work, if the folder is not writable
     recorder = Recorder(recording, source)
     try:
+        if notebooks:
+            network.record_traces(recording.path)
         with imposed(recorder):
             for notebook in notebooks:
                 rehearse(notebook)

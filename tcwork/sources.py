@@ -15,6 +15,7 @@ from typing import Literal
 
 from tcwork.errors import BadInput, TcworkError
 from tcwork.experiments import Experiment
+from tcwork.experiments.base import Key
 from tcwork.gpu.client import Worker
 from tcwork.kernels import kernel_source
 from tcwork.kernels.toolchain import CompileError, ToolchainMissing, matrix_opcodes
@@ -76,6 +77,20 @@ class Live:
         return measurement.with_counters({key[1]: self._counted[key] for key in keys if key in self._counted})
 
 
+class TimingOnly(Live):
+    """For an audit's many fixes: it skips the slower evidence, and runs nothing twice."""
+
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker)
+        self._measured: dict[Key, Measurement] = {}
+
+    def stages(self, experiment: Experiment) -> Iterator[Measurement]:
+        measurement = self._measured.get(experiment.key) or self.worker.measure(experiment)
+        if measurement.status == "ran":
+            self._measured[experiment.key] = measurement
+        yield measurement
+
+
 class Replay:
     name: Literal["recorded"] = "recorded"
 
@@ -120,6 +135,17 @@ def current_source() -> Source:
     return replay_source()
 
 
+def source_for(device: Device) -> Source | None:
+    """Where experiments can be measured on that very model of card, if anywhere."""
+    if _imposed and _imposed[-1].device().name == device.name:
+        return _imposed[-1]
+    gpu = find_gpu() if _setting("TCWORK_MODE", "auto", "live", "replay") != "replay" else None
+    if gpu and gpu.name == device.name and _has_torch():
+        return _timing_only()
+    recorded = replay_source()
+    return recorded if recorded.device().name == device.name else None
+
+
 @contextmanager
 def imposed(source: Source) -> Iterator[None]:
     """Makes this the current source, for running the lessons' own code against it."""
@@ -148,6 +174,11 @@ def replay_source() -> Replay:
 @cache
 def _live() -> Live:
     return Live(Worker())
+
+
+@cache
+def _timing_only() -> TimingOnly:
+    return TimingOnly(live_source().worker)
 
 
 @cache

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from tcwork.course.lessons import LESSONS
 from tcwork.course.rehearsal import cells
 from tcwork.lab import shipped_notebooks
+from tcwork.lessons import LESSONS
 
 PATHS = {path.name: path for path in shipped_notebooks()}
 _CHECKED = re.compile(r'check\("([\w-]+)"|exercise=([\w-]+)')

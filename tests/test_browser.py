@@ -85,3 +85,22 @@ def test_a_lesson_takes_a_prediction_and_keeps_its_figures_when_the_window_chang
     heights = [figure.bounding_box()["height"] for figure in page.locator(".js-plotly-plot").all()]
     assert len(heights) >= 5
     assert min(heights) > 100
+
+
+def test_the_boxes_take_an_uploaded_trace_and_pasted_text(page):
+    from playwright.sync_api import expect
+    from traces import SGEMM, mm, op, trace
+
+    browser.open_notebook(page, "08-audit.ipynb")
+    browser.run_to_the_end(page)
+    upload, paste = page.locator(".tcw-box").all()
+    good = trace(mm(SGEMM, dtype="float"), op("aten::<img src=x>", ("mine", 5)))
+    for content, said in [(good[:300], "truncated"), (good, "TF32 is switched off")]:
+        with page.expect_file_chooser() as chooser:
+            upload.get_by_role("button").click()
+        chooser.value.set_files({"name": "trace.json", "mimeType": "application/json", "buffer": content})
+        expect(upload).to_contain_text(said)
+    expect(upload.locator(".js-plotly-plot")).to_contain_text("<img src=x>")
+    expect(upload.locator("img[src=x]")).to_have_count(0)
+    paste.locator("textarea").fill("cudnn status 9")
+    expect(paste).to_contain_text("CUDNN_LOGLEVEL_DBG")

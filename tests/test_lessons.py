@@ -13,9 +13,9 @@ from older_card import OlderCard
 import tcwork as tc
 from tcwork.course.exercises import EXERCISES
 from tcwork.course.exercises.exercise import Mark
-from tcwork.course.lessons import LESSONS
 from tcwork.course.predict import Prediction
 from tcwork.course.rehearsal import cells, rehearse, run_cells
+from tcwork.lessons import LESSONS
 from tcwork.sources import Live, Replay, imposed, replay_source
 from tcwork.ui.panel import Playground
 

@@ -109,6 +109,10 @@ def test_int8_outputs_use_their_range_and_rarely_saturate(c, r):
             for method in ("plain", "loop", "real-fp16")
         ),
         tc.Matmul(m=5, n=7, k=1, dtype="fp64"),
+        tc.Matmul(m=5, n=7, k=3, a_layout="col_major", bias=True, offset=1),
+        tc.Matmul(m=5, n=7, k=3, a_layout="col_major", bias=True, pad_to=4, dtype="fp32", autocast="bf16"),
+        tc.Matmul(m=5, n=7, k=3, a_layout="col_major", batch=2, offset=3, data="converted"),
+        tc.Conv(**SMALL_CONV, api="torch", border="none", stride=2, pad_to=8),
         tc.Conv(**SMALL_CONV, api="torch", stride=2, groups=4),
         tc.Conv(**SMALL_CONV, api="torch", layout="NCHW", dtype="fp32", tf32=False, pad_to=8),
         *(

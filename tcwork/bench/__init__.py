@@ -60,6 +60,9 @@ def figures() -> Iterator[Figure | str]:
     yield from _live_latency(source)
     runnable = [p.experiment for p in PRESETS if source.worker.measure(p.experiment).status == "ran"]
     yield _against_profiler(runnable)
+    timed = json.loads(_python("tcwork.bench.resnet").splitlines()[-1])
+    note = f"{timed['launches']} kernels; the first audit of the process took {timed['first']:.1f} s"
+    yield Figure("audit of a ResNet-18 training step", timed["warm"], "s", 3, note=note)
 
 
 def _seconds(action: Callable[[], object]) -> float:

@@ -10,7 +10,6 @@ from html import escape
 from tcwork.course import progress as progress_file
 from tcwork.course.exercises import EXERCISES
 from tcwork.course.explorers import BitExplorer, LayoutExplorer
-from tcwork.course.lessons import LESSONS
 from tcwork.course.pictures import charts, diagrams
 from tcwork.diagnosis import cards as card_facts
 from tcwork.diagnosis.evidence import judge
@@ -18,6 +17,7 @@ from tcwork.diagnosis.kernel_names import short_name, verdict_by_name
 from tcwork.errors import BadInput, TcworkError
 from tcwork.experiments import Matmul
 from tcwork.experiments.vocabulary import ITEM_BYTES
+from tcwork.lessons import LESSONS
 from tcwork.programs import program_for
 from tcwork.programs.probes import LANES, STOPWATCH, STOPWATCH_SIZES
 from tcwork.result import Result, run_on

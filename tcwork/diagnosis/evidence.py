@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from tcwork.diagnosis import cards
 from tcwork.diagnosis.kernel_names import Verdict, is_transform, moves_data, verdict_by_name
 from tcwork.experiments import Experiment
-from tcwork.measurement import Kernel, Measurement
+from tcwork.measurement import Device, Kernel, Measurement
 
 Evidence = Literal["counters", "sass", "rate", "name"]
 Role = Literal["tensor", "plain", "conversion", "unknown"]
@@ -45,20 +46,28 @@ def tflops(experiment: Experiment, measurement: Measurement) -> float | None:
     return experiment.operations / measurement.gpu_us / 1e6 if measurement.gpu_us else None
 
 
-def judge(experiment: Experiment, measurement: Measurement) -> Judgement:
-    kernels = measurement.kernels
+def judge_kernels(kernels: Sequence[Kernel], device: Device | None) -> Judgement:
+    """Where the work and the source are unknown: by the counters, or else by name."""
     if not kernels:
         return Judgement()
-    if not cards.has_tensor_cores(measurement.device):
+    if device and not cards.has_tensor_cores(device):
         return _combine("name", [_judged(kernel, False) for kernel in kernels])
     if all(kernel.counted_matrix_math is not None for kernel in kernels):
         return _combine("counters", [_judged(kernel, kernel.counted_matrix_math) for kernel in kernels])
+    return _combine("name", [JudgedKernel(k.name, verdict_by_name(k.name), k.gpu_us, k.launches) for k in kernels])
+
+
+def judge(experiment: Experiment, measurement: Measurement) -> Judgement:
+    kernels = measurement.kernels
+    general = judge_kernels(kernels, measurement.device)
+    if general.evidence != "name" or not cards.has_tensor_cores(measurement.device):
+        return general
     if measurement.matrix_opcodes is not None:
         return _combine("sass", [_judged(kernel, bool(measurement.matrix_opcodes)) for kernel in kernels])
 
-    named = [JudgedKernel(k.name, verdict_by_name(k.name), k.gpu_us, k.launches) for k in kernels]
     if not _beats_plain_cores(experiment, measurement):
-        return _combine("name", named)
+        return general
+    named = list(general.kernels)
     if not any(kernel.verdict == "tensor-cores" for kernel in named):
         longest = max(named, key=lambda kernel: (kernel.role != "conversion", kernel.gpu_us))
         named[named.index(longest)] = dataclasses.replace(longest, verdict="tensor-cores")
@@ -77,6 +86,10 @@ def _judged(kernel: Kernel, is_matrix: bool | None) -> JudgedKernel:
 
 
 def _combine(evidence: Evidence, kernels: list[JudgedKernel]) -> Judgement:
-    verdicts = {kernel.verdict for kernel in kernels}
+    return Judgement(strongest(kernel.verdict for kernel in kernels), evidence, tuple(kernels))
+
+
+def strongest(verdicts: Iterable[Verdict]) -> Verdict:
+    """The verdict on several kernels together."""
     strongest_first: tuple[Verdict, ...] = ("tensor-cores", "unknown", "cuda-cores")
-    return Judgement(next(verdict for verdict in strongest_first if verdict in verdicts), evidence, tuple(kernels))
+    return min(verdicts, key=strongest_first.index, default="unknown")

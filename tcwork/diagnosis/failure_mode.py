@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from tcwork.diagnosis.observation import MissingFact, Observation
 from tcwork.experiments import Experiment
 from tcwork.experiments.fields import Value
+from tcwork.measurement import Device
 
 Harm = Literal["wrong", "refused", "inexact", "slow"]
 ANY_OPERATOR = "any"
@@ -32,6 +34,19 @@ def padding(multiple: int) -> Change:
 
 
 @dataclass(frozen=True)
+class Sign:
+    """Words of a library that name the fault by themselves."""
+
+    pattern: str
+    detail: str
+    changes: tuple[Change, ...]
+
+
+def sign(pattern: str, detail: str, *changes: Change) -> Sign:
+    return Sign(pattern, detail, changes)
+
+
+@dataclass(frozen=True)
 class Finding:
     id: str
     title: str
@@ -42,6 +57,7 @@ class Finding:
     changes: tuple[Change, ...]  # best first
     expected: bool  # from the rules alone: nothing ran, or the run does not say on which cores
     is_limit: bool = False
+    lesson: str = ""  # its number
 
     @property
     def fix(self) -> dict[str, Value] | None:
@@ -63,6 +79,13 @@ class FailureMode:
     reproducer: Experiment | None  # None where the fault is in the machine
     rule: Rule
     is_limit: bool = False  # no mistake: its changes are trades, and are never added to the fix of a mistake
+    lesson: str = ""
+    signs: tuple[Sign, ...] = ()
+
+    def find_in(self, text: str, device: Device | None = None) -> Finding | None:
+        """From an error message alone."""
+        found = next((sign for sign in self.signs if re.search(sign.pattern, text, re.IGNORECASE)), None)
+        return self._finding(found.detail, found.changes, False, device) if found else None
 
     def find(self, observation: Observation) -> Finding | None:
         if not {observation.operator, ANY_OPERATOR} & set(self.operators):
@@ -75,12 +98,23 @@ class FailureMode:
             return None
         detail, changes = report
         is_unproven = self.harm == "slow" and observation.status == "ran" and observation.verdict == "unknown"
-        expected = not observation.has_run or is_unproven
-        scope, device = self.holds_on, observation.known_device
+        return self._finding(detail, changes, not observation.has_run or is_unproven, observation.known_device)
+
+    def _finding(self, detail: str, changes: Sequence[Change], expected: bool, device: Device | None) -> Finding:
+        scope = self.holds_on
         if device and device.arch != _MEASURED_ARCH and "H100" in scope:
             scope += f" For the {device.name}, this advice rests on documentation until a run confirms it."
         return Finding(
-            self.id, self.title, self.harm, detail, self.cause, scope, tuple(changes), expected, self.is_limit
+            self.id,
+            self.title,
+            self.harm,
+            detail,
+            self.cause,
+            scope,
+            tuple(changes),
+            expected,
+            self.is_limit,
+            self.lesson,
         )
 
 
@@ -89,12 +123,13 @@ CATALOGUE: list[FailureMode] = []
 
 def failure_mode(
     id: str, *operators: str, harm: Harm, title: str, cause: str, holds_on: str, reproducer: Experiment | None,
-    is_limit: bool = False,
+    is_limit: bool = False, lesson: str = "", signs: Sequence[Sign] = (),
 ) -> Callable[[Rule], Rule]:  # fmt: skip
     """Enters the decorated rule in the catalogue."""
 
     def enter(rule: Rule) -> Rule:
-        CATALOGUE.append(FailureMode(id, operators, harm, title, cause, holds_on, reproducer, rule, is_limit))
+        mode = FailureMode(id, operators, harm, title, cause, holds_on, reproducer, rule, is_limit, lesson, (*signs,))
+        CATALOGUE.append(mode)
         return rule
 
     return enter

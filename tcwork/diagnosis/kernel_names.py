@@ -3,33 +3,25 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import Literal
+
+from tcwork.diagnosis import name_grammar as grammar
+from tcwork.experiments.vocabulary import ITEM_BYTES
 
 Verdict = Literal["tensor-cores", "cuda-cores", "unknown"]
 
-# Tested first: helpers and plain variants carry the name of the Tensor Core kernel that they serve.
-_NEVER_MATRIX = re.compile(
-    r"execute_split_k_kernel|splitKreduce|ReduceSplitK|init_device_workspace|depthwise|_ffma|simt"
-    r"|combine_kernel|fmha_cutlass._f32_\w*sm[57]\d|fmha_cutlass\w*sm50"
-)
-_MATRIX = re.compile(
-    r"tensorop|TensorOp|tensor\d+x\d+x\d+|warpgroupsize|wgmma|wmma|nvjet|fmha_cutlass|flash_(fwd|bwd_dq_dk_dv)"
-    r"|(?<![a-z0-9])[hsidcz](884|1688|16816|8816|16832)|cudnn_generated\w*(matMul|sdpa)"
-)
-_MOVES_DATA = re.compile(
-    r"nchwToNhwc|nhwcToNchw|AddPadding|nhwcSlice|[tT]ensorTransform|convertTensor|copy_kernel|CatArray"
-    r"|FillFunctor|im2col|[rR]eorder|transpose|Memcpy"
-)
-_PLAIN = re.compile(
-    r"at::native|convolve|conv2d_|grad2d_|grad_\w*engine|[sdcz]gemm|gemv|gemmSN|gemmk1|dot_kernel|reduce_1Block"
-    r"|fft2d|flip_filter|pointwise_mult|winograd|precompute_indices|softmax|scalePacked|bn_[fb]w|batchnorm"
-    r"|elementWise|elemWise|icudnn_int8x4|scudnn|scal_kernel"
-)
-_TRANSFORM = re.compile(r"fft|winograd", re.IGNORECASE)
-
+_CUT_OFF = ("...", "…")
+_LENGTH = re.compile(r"(?<!L[a-z])(?<![\dST])[1-9]\d{0,2}(?=[A-Za-z_])")  # not a literal, nor a back-reference
 _TOKENS = {
     r"(?<![a-z])sm(\d+)": "written for architecture sm_{0}; newer cards run it too",
     r"nvjet": "a cuBLASLt Tensor Core kernel",
+    r"volta_|turing_|ampere_|maxwell_": "written for that generation; newer cards run it too",
+    r"(?<![a-z0-9])[sdcz]gemm|scudnn": "the classic product or convolution on plain cores",
+    r"gemv": "a matrix times a vector, which is bound by memory",
+    r"2cta|_2sm": "two multiprocessors share one Blackwell Tensor Core instruction",
+    r"triton_(?:poi|red|per)": "torch.compile's fused elementwise work or reduction",
+    r"triton_tem": "torch.compile's own product; its type decides on which cores",
     r"xmma": "an NVIDIA kernel family, with both Tensor Core and plain members",
     r"cudnn_generated": "compiled by cuDNN at run time",
     r"fprop": "forward pass",
@@ -59,36 +51,104 @@ _TOKENS = {
 }
 
 
+@lru_cache(maxsize=4096)
 def verdict_by_name(name: str) -> Verdict:
-    if _NEVER_MATRIX.search(name):
+    whole = _demangled(name)
+    own = own_name(name)
+    if grammar.WRAPPER.search(own) and "gemvx" not in own:
+        own = whole
+    if grammar.NEVER_MATRIX.search(own):
         return "cuda-cores"
-    if _MATRIX.search(name):
+    is_cut = whole.endswith(_CUT_OFF)
+    if is_cut and "xmma_wgrad" in own and "_execute_" not in own:
+        return "unknown"  # only the end of the name tells these from the helper that adds their parts
+    if grammar.MATRIX.search(own):
         return "tensor-cores"
-    return "cuda-cores" if _PLAIN.search(name) or moves_data(name) else "unknown"
+    if is_cut and (types := grammar.XMMA_TYPES.search(own)):
+        return "tensor-cores" if types["narrow"] else "cuda-cores"
+    if grammar.PLAIN_PRODUCT.search(own):
+        return "cuda-cores"
+    if grammar.PRODUCT.search(own) and not re.search("helper|reduce|[sS]oftmax|at::native", own):
+        return "tensor-cores" if grammar.MATRIX.search(whole) else "unknown"
+    is_plain = grammar.PLAIN.search(own) or grammar.MOVES_DATA.search(own)
+    return "cuda-cores" if is_plain and not (is_cut and own == whole and "cutlass" in own) else "unknown"
+
+
+def own_name(name: str) -> str:
+    """The function's name with its namespaces, but no return type, template arguments or parameters."""
+    text = re.sub(r"\(anonymous namespace\)::|<unnamed>::|^void |^std::enable_if<.*?>::type ", "", _demangled(name))
+    return re.split(r"[<(]", text, maxsplit=1)[0].strip().removesuffix("...").removesuffix("…")
+
+
+def _demangled(name: str) -> str:
+    """Enough for the grammar: the function's name, and then every identifier of its arguments."""
+    if not name.startswith("_Z"):
+        return name
+    text, at, separator = "", 2, "::"
+    while counted := _LENGTH.search(name, at):
+        if text and counted.start() > at:
+            separator = ", " if "<" in text else "<"
+        at = counted.end() + int(counted[0])
+        text += (separator if text else "") + name[counted.end() : at]
+    return text + "..." * (name.endswith(_CUT_OFF) and not text.endswith(_CUT_OFF)) if text else name
 
 
 def moves_data(name: str) -> bool:
     """Conversion, padding or copying, rather than arithmetic."""
-    return bool(_MOVES_DATA.search(name))
+    return bool(grammar.MOVES_DATA.search(name))
 
 
 def is_transform(name: str) -> bool:
     """FFT and Winograd do less arithmetic than the plain count, so their rate proves nothing."""
-    return bool(_TRANSFORM.search(name))
+    return bool(grammar.TRANSFORM.search(name))
 
 
+def is_from_a_library(name: str) -> bool:
+    """Then one name is always one kernel, unlike those that a user or torch.compile generates."""
+    return bool(re.search(r"::|^_Z|xmma|nvjet|cudnn|cutlass|<\w|^(?:volta|turing|ampere)_|grad2d_|conv2d_c1", name))
+
+
+def input_type(name: str) -> str | None:
+    return next((dtype for dtype, pattern in grammar.INPUT_TYPES.items() if re.search(pattern, name)), None)
+
+
+@lru_cache(maxsize=4096)
+def operator_of(name: str) -> str | None:
+    """The kind of product that the kernel computes or serves, if its name says."""
+    if re.search(r"^triton_(?:poi|red|per)|at::native::(?!tinygemm)", own_name(name)):
+        return None  # these name the operators that were fused into them, or around them
+    return next((operator for operator, pattern in grammar.OPERATORS.items() if re.search(pattern, name)), None)
+
+
+def has_narrow_loads(name: str) -> bool:
+    """A Tensor Core kernel that loads fewer than 16 bytes at a time."""
+    width, dtype = re.search(r"(?<![a-z])align(\d+)(?![.…\d])", name), input_type(name)
+    if not width or dtype in (None, "fp64", "complex64") or "cutlass" not in name:
+        return False
+    return verdict_by_name(name) == "tensor-cores" and int(width[1]) * ITEM_BYTES[dtype or ""] < 16
+
+
+def oldest_card(name: str) -> int | None:
+    """The least sm number that could have run it."""
+    if numbered := re.search(r"(?<![a-z0-9])(?:sm|cutlass_)(\d{2,3})_", name):
+        return int(numbered[1])
+    return next((number for prefix, number in grammar.GENERATIONS.items() if prefix in name), None)
+
+
+@lru_cache(maxsize=4096)
 def short_name(name: str) -> str:
     """Without namespaces, template arguments, parameters and the tail that every sibling shares."""
     if name.startswith("Memcpy"):
         return name
-    if wrapped := re.search(r"Kernel2?<(cutlass_\w+)>", name):
-        return wrapped[1]
+    name = _demangled(name)
+    if wrapped := re.search(r"Kernel2?<(cutlass_\w+)(?![\w:])", name):
+        return wrapped[1] + "..." * name.startswith(_CUT_OFF, wrapped.end())
     if "at::native" in name and (operation := re.search(r"\w*(?:copy_kernel|_kernel_cuda)|\w*Functor\w*", name)):
         return f"torch {operation[0].removesuffix('_cuda')}"
     bare, nested = name.replace("(anonymous namespace)::", ""), 1
     while nested:
         bare, nested = re.subn(r"<[^<>]*>", "", bare)
-    last = (bare.split("(")[0].split() or [name])[-1]
+    last = (re.split("[(<]", bare)[0].split() or [name])[-1]
     own = last.split("::")[-1]
     return re.sub(r"(_execute)?(_segment_k_o\w+?)?_kernel(__5x_\w+|0_0)$", "", last if own == "kernel" else own)
 

@@ -13,7 +13,7 @@ from tcwork.experiments import Experiment
 from tcwork.measurement import Device, Measurement, Status
 
 _OUR_OWN_STAGES = ("memory check", "allocation")
-_MIXED_LIBRARIES = re.compile(r"CUDNN_STATUS_(SUBLIBRARY_)?VERSION_MISMATCH|cuDNN version incompatibility")
+MIXED_LIBRARIES = re.compile(r"CUDNN_STATUS_(SUBLIBRARY_)?VERSION_MISMATCH|cuDNN version incompatibility")
 
 
 class MissingFact(LookupError):
@@ -49,7 +49,7 @@ class Observation:
 
     @property
     def has_mixed_libraries(self) -> bool:
-        return bool(_MIXED_LIBRARIES.search(self.error_text))
+        return bool(MIXED_LIBRARIES.search(self.error_text))
 
     # Without a run each of these holds, and the rules give what they expect.
 

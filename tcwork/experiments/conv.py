@@ -22,7 +22,7 @@ def _is_legacy(conv: Conv) -> bool:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Conv(Experiment):
-    """K square filters over N images of C channels, with r // 2 zeros around each image."""
+    """K square filters over N images of C channels, by default with r // 2 zeros around each image."""
 
     kind: ClassVar[str] = "conv"
 
@@ -53,6 +53,10 @@ class Conv(Experiment):
         "cudnn", "API", "cudnnConvolutionForward, or PyTorch's conv2d",
         {"cudnn": "legacy", "torch": "pytorch"},
     )  # fmt: skip
+    border: str = choice(
+        "half", "Border", "Zeros around each image: half the filter, or none", {"half": "same", "none": "valid 0"},
+        when=lambda conv: not _is_legacy(conv),
+    )  # fmt: skip
     tf32: bool = flag(
         True, "Allow TF32", "PyTorch allows it for convolutions by default",
         when=lambda conv: not _is_legacy(conv) and conv.dtype == "fp32",
@@ -81,6 +85,8 @@ class Conv(Experiment):
     def _validate(self) -> None:
         if self.c % self.groups or self.k % self.groups:
             raise BadInput(f"groups must divide c and k; got groups={self.groups}, c={self.c}, k={self.k}.")
+        if min(self.out_size) < 1:
+            raise BadInput(f"With border=none the filter must fit the image; got r={self.r}, h={self.h}, w={self.w}.")
         if self.api == "torch" and (self.layout == "NCHW_VECT_C" or self.dtype in VECTOR_WIDTH):
             raise BadInput(
                 f"PyTorch has no vector layout or vector type; got layout={self.layout}, dtype={self.dtype}. "
@@ -96,7 +102,7 @@ class Conv(Experiment):
 
     @property
     def padding(self) -> int:
-        return self.r // 2
+        return 0 if self.border == "none" and not _is_legacy(self) else self.r // 2
 
     @property
     def out_size(self) -> tuple[int, int]:

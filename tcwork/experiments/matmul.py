@@ -18,6 +18,14 @@ def _is_plain_and_real(matmul: Matmul) -> bool:
     return matmul.method == "plain" and matmul.dtype not in ("complex64", "complex32")
 
 
+def _is_plain_float(matmul: Matmul) -> bool:
+    return matmul.method == "plain" and matmul.dtype in _FLOATS
+
+
+def _takes_bias(matmul: Matmul) -> bool:
+    return _is_plain_float(matmul) and matmul.batch == 1 and matmul.data in ("random", "converted")
+
+
 def _multiplies_fp16(matmul: Matmul) -> bool:
     is_cast = matmul.autocast == "fp16" and matmul.dtype in ("fp32", "fp16", "bf16")
     return matmul.method == "plain" and (is_cast or (matmul.dtype, matmul.autocast) == ("fp16", "off"))
@@ -42,6 +50,9 @@ class Matmul(Experiment):
         "real-fp16: a complex product as one real fp16 product",
         {"plain": "matmul mm bmm batched", "out": "out=", "loop": "separate", "real-fp16": "real"},
     )  # fmt: skip
+    a_layout: str = choice(
+        "row_major", "A layout", "The gradient of a weight has a col_major A", MATRIX_LAYOUTS, when=_is_plain_float
+    )
     b_layout: str = choice("row_major", "B layout", "nn.Linear's weight is a col_major B", MATRIX_LAYOUTS)
     data: str = choice(
         "random", "Values", "random: drawn in the data type. converted: drawn in fp32, so that the error includes "
@@ -59,6 +70,7 @@ class Matmul(Experiment):
         False, "Allow TF32", "PyTorch forbids it for matrix products by default",
         when=lambda matmul: matmul.dtype in ("fp32", "complex64"),
     )  # fmt: skip
+    bias: bool = flag(False, "Add a bias", "With torch.addmm, as nn.Linear does", when=_takes_bias)
     m: int = size(4096, "M", "Rows of A")
     n: int = size(4096, "N", "Columns of B")
     k: int = size(4096, "K", "Columns of A, and rows of B")
@@ -81,6 +93,7 @@ class Matmul(Experiment):
         spread = (LARGE**2 if self.scaling else 1) * (1 if self.scaling == "before" else self.k**0.5)
         return super().facts() | {
             "m": m, "n": n, "k": k, "offset": 0 if is_copied else self.offset,
+            "a_layout": "col_major" if self.is_a_column_major else "row_major",
             "data": self.values, "largest_sum": 4 * spread,
         }  # fmt: skip
 
@@ -91,6 +104,14 @@ class Matmul(Experiment):
     @property
     def scaling(self) -> str | None:
         return self.scale if self.values == "large" else None
+
+    @property
+    def is_a_column_major(self) -> bool:
+        return self.a_layout == "col_major" and _is_plain_float(self)
+
+    @property
+    def adds_bias(self) -> bool:
+        return self.bias and _takes_bias(self)
 
     @property
     def sums_in_fp16(self) -> bool:

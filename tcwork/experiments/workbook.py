@@ -65,9 +65,9 @@ def dropdown_combinations(base: Experiment) -> Iterator[Experiment]:
 def _dropdowns(experiment: Experiment) -> Mapping[str, Sequence[Value]]:
     specs = experiment.specs().items()
     menus = {name: spec.options for name, spec in specs if spec.control == "choice" or name == "tf32"}
-    if isinstance(experiment, Wmma):
-        del menus["target_arch"]  # it matters only with the type, and would multiply the list by seven
-    return menus
+    # These would multiply the list, and teach little in combination.
+    alone = {"wmma": "target_arch", "matmul": "a_layout", "conv": "border"}.get(experiment.kind)
+    return {name: options for name, options in menus.items() if name != alone}
 
 
 def _first_choices(experiment: Experiment) -> dict[str, Value]:

@@ -12,7 +12,6 @@ _OUTPUT_DTYPES = {"int8": "torch.int32", "fp8": "torch.bfloat16"}
 def matmul_program(matmul: Matmul) -> Program:
     batch = (matmul.batch,) if matmul.batch > 1 or matmul.method == "loop" else ()
     m, n, k = matmul.padded_sizes
-    is_column_major = matmul.b_layout == "col_major"
 
     inputs = []
     if matmul.active_fields().get("tf32"):
@@ -21,7 +20,10 @@ def matmul_program(matmul: Matmul) -> Program:
         inputs.append("torch.backends.cuda.matmul.allow_fp16_accumulation = True")
     inputs += _operands(matmul, batch)
     if matmul.offset:
-        inputs.append(f"a = a.new_empty(a.numel() + {matmul.offset})[{matmul.offset}:].view_as(a).copy_(a)")
+        shaped = "view_as(a.mT).mT" if matmul.is_a_column_major else "view_as(a)"
+        inputs.append(f"a = a.new_empty(a.numel() + {matmul.offset})[{matmul.offset}:].{shaped}.copy_(a)")
+    if matmul.adds_bias:
+        inputs.append(f"bias = {random_tensor((n,), matmul.dtype)}")
     if matmul.dtype == "fp8":
         inputs.append('scale = torch.ones((), device="cuda")')
     if matmul.method == "out":
@@ -31,12 +33,11 @@ def matmul_program(matmul: Matmul) -> Program:
     call, a, b = [], "a", "b"
     if (m, k) != (matmul.m, matmul.k):
         a = "a_padded"
-        inputs.append(f"{a} = {zeros((*batch, m, k), matmul.dtype)}")
+        inputs.append(f"{a} = {_buffer(batch, m, k, matmul.dtype, matmul.is_a_column_major)}")
         call.append(f"{a}[..., :{matmul.m}, :{matmul.k}] = a")
     if (k, n) != (matmul.k, matmul.n):
         b = "b_padded"
-        buffer = f"{zeros((*batch, n, k), matmul.dtype)}.mT" if is_column_major else zeros((*batch, k, n), matmul.dtype)
-        inputs.append(f"{b} = {buffer}")
+        inputs.append(f"{b} = {_buffer(batch, k, n, matmul.dtype, matmul.b_layout == 'col_major')}")
         call.append(f"{b}[..., :{matmul.k}, :{matmul.n}] = b")
 
     crop = f"[..., :{matmul.m}, :{matmul.n}]" if (m, n) != (matmul.m, matmul.n) else ""
@@ -56,7 +57,8 @@ def matmul_program(matmul: Matmul) -> Program:
     if is_quantized(matmul):
         check.append("out = out * a_step * b_step")
     left, right = reference_operands(matmul)
-    check.append(f"reference = {left}.to({wide}) @ {right}.to({wide}){' * scale' if matmul.scaling else ''}")
+    last_step = " * scale" if matmul.scaling else f" + bias[:{matmul.n}]" if matmul.adds_bias else ""
+    check.append(f"reference = {left}.to({wide}) @ {right}.to({wide}){last_step}")
     return torch_program(["import torch"], inputs, call + product, check)
 
 
@@ -69,11 +71,16 @@ def is_quantized(matmul: Matmul) -> bool:
     return matmul.values == "converted" and matmul.dtype == "int8"
 
 
+def _buffer(batch: tuple[int, ...], rows: int, columns: int, dtype: str, is_column_major: bool) -> str:
+    return f"{zeros((*batch, columns, rows), dtype)}.mT" if is_column_major else zeros((*batch, rows, columns), dtype)
+
+
 def _operands(matmul: Matmul, batch: tuple[int, ...]) -> list[str]:
     left, right = reference_operands(matmul)
     drawn = "fp32" if matmul.values == "converted" else matmul.dtype
     b_shape, turn = ((matmul.n, matmul.k), ".mT") if matmul.b_layout == "col_major" else ((matmul.k, matmul.n), "")
-    a, b = random_tensor((*batch, matmul.m, matmul.k), drawn), random_tensor((*batch, *b_shape), drawn)
+    a_shape, a_turn = ((matmul.k, matmul.m), ".mT") if matmul.is_a_column_major else ((matmul.m, matmul.k), "")
+    a, b = random_tensor((*batch, *a_shape), drawn) + a_turn, random_tensor((*batch, *b_shape), drawn)
     if matmul.values == "identity":
         b = f'torch.eye({b_shape[0]}, {b_shape[1]}, dtype={torch_dtype(drawn)}, device="cuda")'
         b += f".repeat{(*batch, 1, 1)}" if batch else ""
@@ -95,7 +102,7 @@ def _product(matmul: Matmul, a: str, b: str) -> str:
         return f"torch._int_mm({a}, {b}{out})"
     if matmul.dtype == "fp8":
         return f"torch._scaled_mm({a}, {b}, scale, scale, out_dtype=torch.bfloat16{out})"
-    return f"torch.matmul({a}, {b}{out})"
+    return f"torch.addmm(bias, {a}, {b})" if matmul.adds_bias else f"torch.matmul({a}, {b}{out})"
 
 
 def _complex_as_real(a: str, b: str, crop: str, *, is_batched: bool) -> list[str]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
+from pathlib import Path
 
 from tcwork.kernels import digest, read_source
 from tcwork.programs.wmma import header_search
@@ -89,4 +91,10 @@ readings = {{
 
 STOPWATCH = Probe("stopwatch", _STOPWATCH, needs_fresh_process=True)
 LANES = Probe("lanes", _LANES)
-PROBES = {probe.name: probe for probe in (STOPWATCH, LANES)}
+
+NETWORK_SOURCE = Path(__file__).with_name("network.py").read_text(encoding="utf-8")
+NETWORK_FIXES = ("channels-last", "padded-vocabulary", "fused-attention", "tf32")
+_CHOICES = [list(fixes) for count in (0, 1, 2, 4) for fixes in itertools.combinations(NETWORK_FIXES, count)]
+STEPS = Probe("steps", f"{NETWORK_SOURCE}\n\nreadings = time_and_compare({_CHOICES})\n")
+
+PROBES = {probe.name: probe for probe in (STOPWATCH, LANES, STEPS)}

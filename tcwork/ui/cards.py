@@ -12,6 +12,7 @@ from tcwork.diagnosis import Finding
 from tcwork.diagnosis.evidence import JudgedKernel
 from tcwork.diagnosis.kernel_names import decode, short_name
 from tcwork.experiments.base import describe_fields
+from tcwork.lessons import lesson_numbered
 from tcwork.measurement import Attempt
 from tcwork.result import Fix, Result
 from tcwork.ui import words
@@ -130,6 +131,27 @@ def folded(title: str, html: str) -> str:
     return f'<details><summary class="tcw-soft">{title}</summary>{html}</details>'
 
 
+def statistics(cells: Iterable[tuple[str, str]]) -> str:
+    """Our own figures and their captions, which are markup."""
+    inner = "".join(f'<div><b>{value}</b> <span class="tcw-soft">{caption}</span></div>' for value, caption in cells)
+    return f'<div class="tcw-stats">{inner}</div>'
+
+
+def advice(finding: Finding, line: str, *, is_open: bool, gain: str, where: str = "", extras: str = "") -> str:
+    """A finding about the user's own work, with the line to change."""
+    return (
+        f'<details class="tcw-finding"{" open" * is_open}><summary><b>{escape(finding.title)}</b> '
+        f"<code>{finding.id}</code> {escape(gain)}</summary>"
+        f"<p>{escape(where)} {prose(finding.detail)} {prose(finding.cause)} {lesson_link(finding.lesson)}</p>"
+        f"{line and f'<pre>{escape(line)}</pre>'}{extras}"
+        f'<p class="tcw-soft">Scope: {escape(finding.holds_on)}</p></details>'
+    )
+
+
+def lesson_link(number: str) -> str:
+    return f'<a href="{lesson_numbered(number).notebook}">Lesson&nbsp;{number}</a>'
+
+
 def _statistics(result: Result) -> str:
     measured = result.measurement
     if measured.gpu_us is None or measured.quartiles_us is None:
@@ -145,8 +167,7 @@ def _statistics(result: Result) -> str:
     ]
     if measured.wall_us and measured.wall_us > _HOST_BOUND * measured.gpu_us:
         cells.append((words.duration(measured.wall_us), "wall time of a call"))
-    inner = "".join(f'<div><b>{value}</b> <span class="tcw-soft">{caption}</span></div>' for value, caption in cells)
-    return f'<div class="tcw-stats">{inner}</div>'
+    return statistics(cells)
 
 
 def _kernel(kernel: JudgedKernel) -> str:

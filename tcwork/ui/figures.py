@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import plotly.graph_objects as go
 
@@ -14,7 +14,7 @@ from tcwork.result import Result
 from tcwork.ui import words
 from tcwork.ui.plot_style import COLOURS, INK, axis, plain_text, themed
 
-_PATTERNS = {"tensor": "", "plain": "/", "conversion": ".", "unknown": "x", "wrong": "x"}
+_PATTERNS = {"tensor": "", "plain": "/", "conversion": ".", "unknown": "x", "wrong": "x", "other": "|", "step": ""}
 _MARKERS = {
     "Tensor Cores": ("circle", COLOURS["tensor"]),
     "Plain cores": ("square", COLOURS["plain"]),
@@ -26,26 +26,47 @@ _ROW_PIXELS, _LONGEST_LABEL = 38, 96
 _NARROW_RANGE, _WIDE_RANGE = 15, 100  # the ratios of largest to smallest value that decide on a log scale
 
 
+class Segment(NamedTuple):
+    role: str
+    gpu_us: float
+    name: str
+
+
+class Bar(NamedTuple):
+    label: str
+    segments: Sequence[Segment]
+    ending: str
+
+
 def kernel_bars(results: Sequence[Result], labels: Sequence[str]) -> go.Figure:
-    """One bar a result, first on top, made of its kernels in launch order."""
+    """One bar a result, made of its kernels in launch order."""
+
+    def segments(result: Result) -> list[Segment]:
+        is_wrong = result.correct is False
+        return [Segment("wrong" if is_wrong else k.role, k.gpu_us, short_name(k.name)) for k in result.kernels]
+
+    return stacked_bars([Bar(label, segments(r), words.outcome(r)) for r, label in zip(results, labels, strict=True)])
+
+
+def stacked_bars(stacks: Sequence[Bar], quantity: str = "Kernel time") -> go.Figure:
+    """The first on top."""
     segments: dict[str, list[tuple[int, float, float, str]]] = defaultdict(list)
     annotations = []
-    for row, (result, label) in enumerate(zip(results, labels, strict=True)):
+    for row, (label, parts, ending) in enumerate(stacks):
         start = 0.0
-        for kernel in result.kernels:
-            hover = f"{plain_text(short_name(kernel.name))}<br>{words.duration(kernel.gpu_us)}"
-            segments["wrong" if result.correct is False else kernel.role].append((row, start, kernel.gpu_us, hover))
-            start += kernel.gpu_us
+        for role, gpu_us, name in parts:
+            segments[role].append((row, start, gpu_us, f"{plain_text(name)}<br>{words.duration(gpu_us)}"))
+            start += gpu_us
         shown = label if len(label) <= _LONGEST_LABEL else f"{label[:_LONGEST_LABEL]}…"
         at_row = {"y": row, "xanchor": "left", "showarrow": False}
         annotations += [
             at_row
             | {"x": 0, "yshift": 15, "text": plain_text(shown), "hovertext": plain_text(label), "font": {"size": 11}},
-            at_row | {"x": start, "xshift": 3 if start else 0, "text": f"<b>{words.outcome(result)}</b>"},
+            at_row | {"x": start, "xshift": 3 if start else 0, "text": f"<b>{ending}</b>"},
         ]
 
     bars = []
-    for role, name in (words.ROLES | {"wrong": "Wrong numbers"}).items():
+    for role, name in words.BAR_ROLES.items():
         if role in segments:
             rows, starts, lengths, hovers = zip(*segments[role], strict=True)
             pattern = {
@@ -61,15 +82,15 @@ def kernel_bars(results: Sequence[Result], labels: Sequence[str]) -> go.Figure:
                     marker={"color": COLOURS[role], "pattern": pattern}, hovertext=hovers, hoverinfo="text",
                 )
             )  # fmt: skip
-    longest = max((result.gpu_us or 0 for result in results), default=0) or 1
-    room_for_text = 1.4 if any(result.correct is False for result in results) else 1.16
+    longest = max((sum(part.gpu_us for part in stack.segments) for stack in stacks), default=0) or 1
+    room_for_text = 1.4 if "wrong" in segments else 1.16
     layout = themed(
-        height=72 + _ROW_PIXELS * len(results),
+        height=72 + _ROW_PIXELS * len(stacks),
         margin={"l": 8, "r": 8, "t": 26, "b": 40},
         barmode="overlay",
         annotations=annotations,
-        xaxis=axis("Kernel time (µs)", range=[0, longest * room_for_text], fixedrange=True),
-        yaxis={"visible": False, "range": [len(results) - 0.65, -0.65], "fixedrange": True},
+        xaxis=axis(f"{quantity} (µs)", range=[0, longest * room_for_text], fixedrange=True),
+        yaxis={"visible": False, "range": [len(stacks) - 0.65, -0.65], "fixedrange": True},
     )
     return go.Figure(bars, layout)
 

@@ -36,14 +36,14 @@ def report(result: Result) -> str:
         lines += ["", *(f"  {attempt.candidate}, {attempt.stage}: {attempt.status}" for attempt in engines)]
     for finding in result.findings:
         lines += ["", f"{'Expected: ' if finding.expected else ''}{finding.title} [{finding.id}]"]
-        lines.append(_paragraph(f"{finding.detail} {finding.cause} ({finding.holds_on})"))
+        lines.append(paragraph(f"{finding.detail} {finding.cause} ({finding.holds_on})"))
     if result.source and (summary := words.fix_summary(result.fix())):
-        lines += ["", "Measured fix", _paragraph(summary)]
+        lines += ["", "Measured fix", paragraph(summary)]
     if result.nearest:
         lines += ["", "Nearest recorded choices"]
         lines += [f"  {describe_fields(other.changes_from(result.experiment))}" for other in result.nearest]
     return "\n".join(lines)
 
 
-def _paragraph(text: str) -> str:
+def paragraph(text: str) -> str:
     return textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)

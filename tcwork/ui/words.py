@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from tcwork.experiments import Experiment
 from tcwork.experiments.base import describe_fields
 from tcwork.result import Fix, Result
 from tcwork.runner import varied_fields
+
+if TYPE_CHECKING:
+    from tcwork.auditing.report import Audit
 
 Tone = Literal["good", "slow", "bad", "neutral"]
 
@@ -18,6 +21,7 @@ ROLES = {
     "conversion": "Conversion, padding",
     "unknown": "Unknown",
 }
+BAR_ROLES = ROLES | {"wrong": "Wrong numbers", "other": "No matrix work", "step": "A whole step"}
 _EVIDENCE = {
     "counters": "hardware counters",
     "sass": "the kernel's machine code",
@@ -100,7 +104,7 @@ def provenance(result: Result) -> str:
     return f"{origin(result)} ({result.device.software})"
 
 
-def evidence(result: Result) -> str | None:
+def evidence(result: Result | Audit) -> str | None:
     return f"Evidence: {_EVIDENCE[result.evidence]}" if result.evidence else None
 
 

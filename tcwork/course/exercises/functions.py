@@ -55,6 +55,8 @@ class FunctionTask(Exercise):
         except _Raised as raised:
             complaint = str(raised)
         except (TypeError, ValueError):
+            if not returned:
+                raise  # ours, then
             complaint = f"Your function returned {returned[-1]!r:.80}, which is not of the form asked for."
         return Mark("wrong", complaint) if complaint else Mark("solved", self.praise)
 

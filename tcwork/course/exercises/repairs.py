@@ -79,7 +79,8 @@ class Repair(Exercise):
     def _nearest(self, answer: Experiment) -> str:
         differences = (other.changes_from(answer) for other in self.plausible_answers() if other != self.start)
         distinct = dict.fromkeys(map(describe_fields, sorted(filter(None, differences), key=len)))
-        return f"Recorded, and right or wrong: yours with {' or '.join(f'`{text}`' for text in list(distinct)[:3])}."
+        listed = " or ".join(f"`{text}`" for text in list(distinct)[:3])
+        return f"The nearest recorded answers, right or wrong, have {listed}."
 
 
 _SIZES, _CONV_SIZES = "m n k batch", "n h w r stride groups"
@@ -206,5 +207,10 @@ EXERCISES = [
             "There is room for two bytes an element at the most.": lambda m: m.dtype in ("fp16", "bf16", "fp8", "int8"),
         },
         largest_error=1e-3,
+    ),
+    Repair(
+        "pasted-error", "08.3", "From an error to a fix",
+        Matmul(dtype="fp8", m=2048, n=1024, k=1544), f"{_SIZES} dtype",
+        [{"b_layout": _MATRIX_LAYOUTS, "pad_to": (1, 2, 4, 8, 16, 32, 64, 128)}],
     ),
 ]  # fmt: skip

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tcwork.diagnosis.failure_mode import Change, Report, change, failure_mode
+from tcwork.diagnosis.failure_mode import Change, Report, change, failure_mode, sign
 from tcwork.diagnosis.observation import Observation
 from tcwork.experiments import Conv
 from tcwork.experiments.base import round_up
@@ -62,7 +62,7 @@ def _to_nhwc(seen: Observation) -> Change:
 
 
 @failure_mode(
-    "filter-reorder", "conv", harm="wrong",
+    "filter-reorder", "conv", harm="wrong", lesson="01",
     title="The filter is not in the order that cuDNN was told",
     cause="INT8x32 kernels read the filter in a permuted order. Either cuDNN permutes it (`DEFAULT_REORDER`), or you "
     "call `cudnnReorderFilterAndBias` once and set `NO_REORDER`. Mix the two, and the call still reports success.",
@@ -80,13 +80,16 @@ def filter_reorder(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "layout-dtype", "conv", harm="refused",
+    "layout-dtype", "conv", harm="refused", lesson="01",
     title="This type does not go with this layout",
     cause="The legacy API pairs them strictly: plain int8 needs NHWC, int8x4 and int8x32 need NCHW_VECT_C, and "
     "floating-point types need NCHW or NHWC. The status names neither, and one mismatch even runs, "
     "with wrong numbers.",
     holds_on="Every GPU: it is a rule of the API.",
     reproducer=INT8.replace(layout="NCHW"),
+    signs=[
+        sign("INVALID_DATA_CONFIG", "cuDNN has no convolution for this combination of types and layouts."),
+    ],
 )  # fmt: skip
 def layout_dtype(seen: Observation) -> Report:
     if seen["api"] == "cudnn" and not _layout_fits(seen) and (seen.may_be_refused or seen.correct is False):
@@ -95,7 +98,7 @@ def layout_dtype(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "vector-layout", "conv", harm="slow",
+    "vector-layout", "conv", harm="slow", lesson="01",
     title="The vector layout leads to plain cores",
     cause="INT8x4 feeds `dp4a`, a four-way dot product on the plain cores. INT8x32 was the way to Tensor Cores on "
     "Turing and Ampere, but on Hopper cuDNN serves it with a general kernel. There the fast int8 kernels read NHWC.",
@@ -115,7 +118,7 @@ def vector_layout(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "math-type", "conv", harm="slow",
+    "math-type", "conv", harm="slow", lesson="01",
     title="The math type forbids Tensor Cores",
     cause="A new convolution descriptor has `DEFAULT_MATH`, which allows TF32 and no other Tensor Core type. "
     "`FMA_MATH` allows none. `TENSOR_OP_MATH` is permission, not a promise: the kernel that ran is the evidence.",
@@ -130,7 +133,7 @@ def math_type(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "algorithm", "conv", harm="slow",
+    "algorithm", "conv", harm="slow", lesson="01",
     title="The algorithm is the wrong one",
     cause="Only forward algorithms 1 and 7 have Tensor Core kernels, and most others take few types and layouts. "
     "The v7 list includes unsupported entries, so read each status; its `mathType` does not say what will run.",
@@ -149,13 +152,16 @@ def algorithm(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "channel-multiple", "conv", harm="slow",
+    "channel-multiple", "conv", harm="slow", lesson="01",
     title="The channels do not fill 16-byte loads",
     cause="Tensor Core kernels read channels 16 bytes at a time: 16 int8, 8 halves or 4 floats. For floating-point "
     "types cuDNN pads on every call, or takes a slower Tensor Core kernel. For int8 it does neither: it falls back "
     "to plain cores, and refuses counts that are no multiple of 4.",
     holds_on="Measured on an H100 with cuDNN 9.",
     reproducer=INT8.replace(c=132),
+    signs=[
+        sign(r"Reason: c % (?:4|32)\b", "The channels do not fill whole vectors.", change(pad_to=32)),
+    ],
 )  # fmt: skip
 def channel_multiple(seen: Observation) -> Report:
     if not _layout_fits(seen) or (seen["api"], seen["dtype"]) == ("torch", "int8"):
@@ -196,7 +202,7 @@ def _channels_hurt(seen: Observation) -> bool:
 
 
 @failure_mode(
-    "int8-shape", "conv", harm="slow",
+    "int8-shape", "conv", harm="slow", lesson="01",
     title="No int8 Tensor Core kernel covers this shape",
     cause="Multiples of 16 are needed, but not always enough. Each kernel covers a range of shapes, and outside all "
     "of them cuDNN falls back to a general one without a word. The 16-bit kernels cover far more.",
@@ -220,7 +226,7 @@ def int8_shape(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "output-dtype", "conv", harm="slow",
+    "output-dtype", "conv", harm="slow", lesson="01",
     title="Float output rules out the int8 Tensor Core kernels",
     cause="The legacy API's int8 Tensor Core kernels scale their int32 sums by alpha and write int8. Asking for "
     "float output selects a general kernel, and with INT8x32 it is refused.",
@@ -236,7 +242,7 @@ def output_dtype(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "layout-transposes", "conv", harm="slow",
+    "layout-transposes", "conv", harm="slow", lesson="01",
     title="cuDNN converts the layout on every call",
     cause="The Tensor Core kernels want the channels innermost. Given NCHW, cuDNN transposes the inputs, convolves "
     "and transposes back. In PyTorch, `.to(memory_format=torch.channels_last)` on model and input avoids that.",
@@ -244,15 +250,19 @@ def output_dtype(seen: Observation) -> Report:
     reproducer=Conv(layout="NCHW"),
 )  # fmt: skip
 def layout_transposes(seen: Observation) -> Report:
-    if seen["layout"] != "NCHW" or not _could_use_tensor_cores(seen) or _math_forbids(seen):
+    if seen.facts.get("layout", "NCHW") != "NCHW":
         return None
+    if not seen.has_run and (not _could_use_tensor_cores(seen) or _math_forbids(seen)):
+        return None
+    if seen.known_device and "math_dtype" in seen.facts and not seen.card_takes_dtype:
+        return None  # some plain kernels transpose too, and another layout would not help them
     if seen.may_have_launched("nchwToNhwc", "nhwcToNchw"):
         return "Transposes to and from NHWC surround the convolution.", [change(_RELAYOUT, layout="NHWC")]
     return None
 
 
 @failure_mode(
-    "depthwise", "conv", harm="slow",
+    "depthwise", "conv", harm="slow", lesson="01",
     title="A depthwise convolution holds no matrix product",
     cause="Each output channel reads one input channel, so there is no sum over channels to give to Tensor Cores. "
     "The work is bound by memory, and plain cores are the right tool. The layout still matters.",
@@ -267,7 +277,7 @@ def depthwise(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "cudnn-bypassed", "conv", harm="slow",
+    "cudnn-bypassed", "conv", harm="slow", lesson="01",
     title="PyTorch does not use cuDNN",
     cause="With `torch.backends.cudnn.enabled = False`, PyTorch unfolds each image into a matrix and multiplies "
     "that. The product may be on Tensor Cores, but the unfolding costs more than it does.",

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from tcwork.diagnosis import cards
-from tcwork.diagnosis.failure_mode import Change, Report, change, failure_mode
+from tcwork.diagnosis.failure_mode import Change, Report, change, failure_mode, sign
 from tcwork.diagnosis.observation import Observation
 from tcwork.experiments import Matmul
 
 _TO_FP16 = "Inputs are rounded to fp16, whose largest value is 65,504."
+_FP16, _TF32 = change(_TO_FP16, dtype="fp16"), change("Inputs are rounded to TF32.", tf32=True)
 AS_REAL = change(f"The packing is in the time. {_TO_FP16}", method="real-fp16")
 
 
@@ -19,7 +20,7 @@ def _under_autocast(seen: Observation, fix: Change) -> Change:
 
 
 @failure_mode(
-    "autocast-skipped", "matmul", harm="slow",
+    "autocast-skipped", "matmul", harm="slow", lesson="03",
     title="Autocast leaves this call alone",
     cause="Autocast casts real floating-point tensors other than float64, and skips calls with `out=`. It gives no "
     "warning.",
@@ -41,18 +42,22 @@ def autocast_skipped(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "tf32-off", "matmul", "conv", harm="slow",
+    "tf32-off", "matmul", "conv", harm="slow", lesson="03",
     title="TF32 is switched off",
     cause="Tensor Cores do not multiply full fp32. TF32 keeps its range and rounds the inputs to 10 mantissa bits. "
     'For matrix products PyTorch waits for your consent: `torch.backends.cuda.matmul.fp32_precision = "tf32"`.',
     holds_on="Ampere and later. Measured on an H100.",
     reproducer=Matmul(dtype="fp32"),
+    signs=[
+        sign("TensorFloat32 tensor cores .{0,60} available but not enabled", "torch.compile saw fp32 products.", _TF32),
+        sign("mix of the legacy and new APIs", "`allow_tf32` and `fp32_precision` are mixed: use only one of them."),
+    ],
 )  # fmt: skip
 def tf32_off(seen: Observation) -> Report:
     if seen["math_dtype"] == "tf32" and not seen["tf32"] and seen.may_be_plain and seen.card_takes_dtype:
         if seen.facts.get("data") == "identity":
             return "This product must be exact, so that is the right setting.", []
-        changes = [change("Inputs are rounded to TF32.", tf32=True)]
+        changes = [_TF32]
         if seen["dtype"] == "complex64":
             changes.append(AS_REAL)
         return f"{seen['dtype']} is multiplied at full precision.", changes
@@ -60,15 +65,24 @@ def tf32_off(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "dtype-unsupported", "matmul", "conv", "graph-matmul", "attention", harm="refused",
+    "dtype-unsupported", "matmul", "conv", "graph-matmul", "attention", harm="refused", lesson="03",
     title="There is no Tensor Core kernel for this type",
     cause="Both the card and the library must have one. Volta multiplies fp16, Turing adds int8, Ampere bf16 and "
     "TF32, and Ada fp8. Each library then covers only some of what the card can do.",
     holds_on="The generations are from documentation. Library gaps were measured on an H100.",
     reproducer=Matmul(dtype="complex32"),
+    signs=[
+        sign("(?:mm|dot|mv)\\w*. not implemented for 'ComplexHalf'",
+             "PyTorch has no complex32 matrix product.", AS_REAL),
+        sign("(?:mm|conv)\\w*. not implemented for '(?:Char|Byte|Int|Long|Float8)", "This call takes no such type. "
+             "For 8-bit products there are `torch._int_mm` and `torch._scaled_mm`."),
+        sign("_scaled_mm is only supported on CUDA devices", "fp8 needs an Ada card or later.", _FP16),
+        sign(r"bfloat16 is only supported on|does not support bfloat16|'\.bf16' requires \.target",
+             "bf16 needs an Ampere card or later.", _FP16),
+    ],
 )  # fmt: skip
 def dtype_unsupported(seen: Observation) -> Report:
-    dtype, to_fp16 = seen["dtype"], _under_autocast(seen, change(_TO_FP16, dtype="fp16"))
+    dtype, to_fp16 = seen["dtype"], _under_autocast(seen, _FP16)
     if seen.may_be_refused:
         if dtype == "complex32" and seen["method"] != "real-fp16":
             return "PyTorch has no complex32 matrix product.", [

@@ -5,9 +5,12 @@ from __future__ import annotations
 import re
 
 from tcwork.diagnosis import cards
-from tcwork.diagnosis.failure_mode import ANY_OPERATOR, Report, failure_mode
-from tcwork.diagnosis.observation import Observation
+from tcwork.diagnosis.failure_mode import ANY_OPERATOR, Report, failure_mode, sign
+from tcwork.diagnosis.observation import MIXED_LIBRARIES, Observation
 
+_DENIED = "ERR_NVGPUCTRPERM|INSUFFICIENT_PRIVILEGES"
+_PROFILER_REFUSED = "The profiler was refused; your program is not at fault."
+_NOT_THIS_CALL = "The fault is in the installation, not in this call."
 ONE_CUDNN = (
     "Unset `LD_LIBRARY_PATH`, and check that `pip list` shows `nvidia-cudnn-cu12` or `nvidia-cudnn-cu13`, not both. "
     "If it shows both, uninstall both, and install the one that your torch asks for."
@@ -19,7 +22,7 @@ OPEN_COUNTERS = (
 
 
 @failure_mode(
-    "no-tensor-cores", ANY_OPERATOR, harm="slow",
+    "no-tensor-cores", ANY_OPERATOR, harm="slow", lesson="00",
     title="This card has no Tensor Cores",
     cause="They came with Volta. The GTX 16 series and some small Quadros report compute capability 7.5 but lack "
     "them. Set `TCWORK_MODE=replay` to explore a recording from a card that has them.",
@@ -31,26 +34,32 @@ def no_tensor_cores(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "library-mismatch", ANY_OPERATOR, harm="refused",
+    "library-mismatch", ANY_OPERATOR, harm="refused", lesson="00",
     title="Parts of two cuDNN versions are loaded",
     cause="cuDNN is several libraries that load each other by name, and all must be of one version. A system cuDNN "
     f"on the library path mixes them, and so do cu12 and cu13 wheels, which write the same files. {ONE_CUDNN}",
     holds_on="cuDNN 8 and later. From documentation and public reports.",
     reproducer=None,
+    signs=[
+        sign(rf"{MIXED_LIBRARIES.pattern}|libcudnn\w*\.so\S*: undefined symbol", _NOT_THIS_CALL),
+    ],
 )  # fmt: skip
 def library_mismatch(seen: Observation) -> Report:
-    return ("The fault is in the installation, not in this call.", []) if seen.has_mixed_libraries else None
+    return (_NOT_THIS_CALL, []) if seen.has_mixed_libraries else None
 
 
 @failure_mode(
-    "counters-denied", ANY_OPERATOR, harm="refused",
+    "counters-denied", ANY_OPERATOR, harm="refused", lesson="00",
     title="The driver keeps the hardware counters to itself",
     cause="Most desktop drivers let only administrators read them. Kernel names and durations need no permission, "
     f"so tcwork goes on with weaker evidence. {OPEN_COUNTERS}",
     holds_on="From documentation.",
     reproducer=None,
+    signs=[
+        sign(_DENIED, _PROFILER_REFUSED),
+    ],
 )  # fmt: skip
 def counters_denied(seen: Observation) -> Report:
-    if re.search("ERR_NVGPUCTRPERM|INSUFFICIENT_PRIVILEGES", seen.error_text):
-        return "The profiler was refused; your program is not at fault.", []
+    if re.search(_DENIED, seen.error_text):
+        return _PROFILER_REFUSED, []
     return None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from tcwork.diagnosis import cards
-from tcwork.diagnosis.failure_mode import Change, Report, change, failure_mode, padding
+from tcwork.diagnosis.failure_mode import Change, Report, change, failure_mode, padding, sign
+from tcwork.diagnosis.kernel_names import has_narrow_loads
 from tcwork.diagnosis.observation import Observation
 from tcwork.experiments import Matmul
 from tcwork.experiments.base import round_up
@@ -13,6 +14,7 @@ from tcwork.experiments.vocabulary import ITEM_BYTES
 _SMALL_OPERATIONS, _SMALL_BYTES = 2**25, 2**21
 # Operations a byte. Tensor Cores need ten times this to outrun the memory of any card.
 _LOW_INTENSITY = 20
+_TRANSPOSE_B = change("Storing B transposed is paid once.", b_layout="col_major")
 
 
 def _work_of_a_launch(seen: Observation) -> tuple[int, int]:
@@ -41,29 +43,53 @@ def _alignment_matters(seen: Observation) -> bool:
     return bool(seen.may_have_run and is_allowed and is_real and is_large and seen.card_takes_dtype)
 
 
+def _odd_lines(seen: Observation) -> list[str]:
+    """The sizes that are lengths of contiguous lines of A, B or C, and no multiples of 16 bytes."""
+    if "a_layout" in seen.facts:
+        lines = {"n", "k" if seen["a_layout"] == "row_major" else "m", "n" if seen["b_layout"] == "row_major" else "k"}
+    else:  # without strides, only the kernel's name says that any of them matters
+        lines = set("mnk" if any(map(has_narrow_loads, seen.kernel_names)) else "")
+    return [name for name in "mnk" if name in lines and seen[name] * ITEM_BYTES[seen["math_dtype"]] % 16]
+
+
 @failure_mode(
-    "operand-layout", "matmul", harm="slow",
+    "operand-layout", "matmul", harm="slow", lesson="07",
     title="8-bit products want B column-major",
     cause="The 8-bit Tensor Core kernels need both operands contiguous along K: A row-major and B column-major, as "
     "in `a @ weight.T`. Otherwise fp8 is refused, and int8 is refused or gets a much slower kernel.",
     holds_on="Documented for Ada, Hopper and RTX 50. Measured on an H100.",
     reproducer=Matmul(dtype="fp8"),
+    signs=[
+        sign("Only multiplication of row-major and column-major|mat2 must be col_major",
+             "The fp8 product wants A row-major and B column-major.", _TRANSPOSE_B),
+        sign(r"NOT_SUPPORTED when calling cublasLtMatmul with transpose_mat1 0 [\w ]{0,200} abType 3 ",
+             "cuBLAS refused an int8 product whose B is row-major.", _TRANSPOSE_B),
+    ],
 )  # fmt: skip
 def operand_layout(seen: Observation) -> Report:
-    if seen["dtype"] not in ("int8", "fp8") or seen["b_layout"] != "row_major" or not seen.card_takes_dtype:
+    if seen["dtype"] not in ("int8", "fp8") or not seen.card_takes_dtype:
         return None
-    if seen.may_be_refused or (seen["dtype"] == "int8" and seen.may_have_run):
-        return f"B is row-major {seen['dtype']}.", [change("Storing B transposed is paid once.", b_layout="col_major")]
+    if not (seen.may_be_refused or (seen["dtype"] == "int8" and seen.may_have_run)):
+        return None
+    if seen["b_layout"] == "row_major":
+        return f"B is row-major {seen['dtype']}.", [_TRANSPOSE_B]
+    if seen["a_layout"] == "col_major":
+        return f"A is column-major {seen['dtype']}.", [change("A must be copied.", a_layout="row_major")]
     return None
 
 
 @failure_mode(
-    "size-limit", "matmul", harm="refused",
+    "size-limit", "matmul", harm="refused", lesson="06",
     title="8-bit products take only some sizes",
     cause="`torch._int_mm` needs more than 16 rows, and N and K in multiples of 8. `torch._scaled_mm` needs N and K "
     "in multiples of 16. Both take single matrices, not batches.",
     holds_on="Every GPU that has these types: PyTorch checks it. Measured on an H100.",
     reproducer=Matmul(dtype="int8", b_layout="col_major", m=8),
+    signs=[
+        sign(r"size\(0\) needs to be greater than 16", "An int8 product has 16 rows or fewer.", padding(32)),
+        sign("greater than 0 and a multiple of 8", "N or K of an int8 product is no multiple of 8.", padding(16)),
+        sign(r"mat[12].{0,40} divisible by 16", "N or K of an fp8 product is no multiple of 16.", padding(16)),
+    ],
 )  # fmt: skip
 def size_limit(seen: Observation) -> Report:
     if seen["dtype"] not in ("int8", "fp8") or not seen.may_be_refused or not seen.card_takes_dtype:
@@ -79,16 +105,21 @@ def size_limit(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "unaligned-size", "matmul", harm="slow",
+    "unaligned-size", "matmul", harm="slow", lesson="06",
     title="Rows do not start on 16-byte boundaries",
     cause="Odd sizes do not switch Tensor Cores off. They force a kernel with narrow loads (`align1`, `align2` in "
-    "its name), which cannot feed them. Only the lengths of contiguous lines matter, so here M is free.",
+    "its name), which cannot feed them. Only the lengths of contiguous lines matter: for a row-major A, M is free.",
     holds_on="cuBLAS 11 and later; before that, plain cores ran. Measured on an H100.",
     reproducer=Matmul(k=4095),
 )  # fmt: skip
 def unaligned_size(seen: Observation) -> Report:
-    multiple = 16 // ITEM_BYTES[seen["math_dtype"]]
-    odd = [name for name in "nk" if seen[name] % multiple]
+    if "n" not in seen.facts:
+        is_narrow = any(map(has_narrow_loads, seen.kernel_names))
+        detail = "The kernel has narrow loads, so a row's length or an address is no multiple of 16 bytes."
+        return (
+            (detail, [padding(8 if seen.facts.get("math_dtype") not in ("int8", "fp8") else 16)]) if is_narrow else None
+        )
+    multiple, odd = 16 // ITEM_BYTES[seen["math_dtype"]], _odd_lines(seen)
     if not odd or not _alignment_matters(seen):
         return None
     grown = Change(
@@ -103,7 +134,7 @@ def unaligned_size(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "unaligned-address", "matmul", harm="slow",
+    "unaligned-address", "matmul", harm="slow", lesson="06",
     title="An operand does not start on a 16-byte boundary",
     cause="A slice of a larger buffer can start anywhere, and shapes and strides do not show it: test "
     "`tensor.data_ptr() % 16`. The library then takes a kernel with narrow loads, or refuses 8-bit types.",
@@ -111,14 +142,25 @@ def unaligned_size(seen: Observation) -> Report:
     reproducer=Matmul(offset=1),
 )  # fmt: skip
 def unaligned_address(seen: Observation) -> Report:
-    past = seen["offset"] * ITEM_BYTES[seen["dtype"]] % 16
-    if past and (_alignment_matters(seen) or (seen["dtype"] in ("int8", "fp8") and seen.may_be_refused)):
-        return f"A starts {past} bytes past a boundary.", [change("Moving A, with `.clone()`, is paid once.", offset=0)]
+    if not (_alignment_matters(seen) or (seen["dtype"] in ("int8", "fp8") and seen.may_be_refused)):
+        return None
+    size = ITEM_BYTES[seen["dtype"]]
+    for operand, fact in (("A", "offset"), ("B", "b_offset")):
+        if past := seen.facts.get(fact, 0) * size % 16:
+            moved = change(f"Moving {operand}, with `.clone()`, is paid once.", offset=0)
+            return f"{operand} starts {past} bytes past a boundary.", [moved]
+    if _odd_lines(seen):
+        return None
+    packed = change("Copying the slice is paid once.", offset=0)
+    if pitch := next((pitch for pitch in seen.facts.get("pitches", ()) if pitch * size % 16), None):
+        return f"An operand is a slice, whose lines lie {pitch:,} elements apart.", [packed]
+    if "offset" not in seen.facts and any(map(has_narrow_loads, seen.kernel_names)):
+        return "The sizes are aligned and the kernel has narrow loads, which leaves the addresses.", [packed]
     return None
 
 
 @failure_mode(
-    "too-small", "matmul", "conv", "graph-matmul", "attention", harm="slow",
+    "too-small", "matmul", "conv", "graph-matmul", "attention", harm="slow", lesson="06",
     title="The work is too small for Tensor Cores to matter",
     cause="A launch costs the host several microseconds, and this work takes the GPU about as long, so a "
     "library may well pick plain cores. Casts add launches, so autocast can make the call slower. Gains come from "
@@ -138,7 +180,7 @@ def too_small(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "memory-bound", "matmul", harm="slow",
+    "memory-bound", "matmul", harm="slow", lesson="06",
     title="Memory sets the pace, not arithmetic",
     cause="A thin product uses each loaded element only a few times, so Tensor Cores wait even where they run. "
     "Gains come from narrower types, or from more rows a call.",
@@ -156,7 +198,8 @@ def _fewer_bytes(seen: Observation) -> list[Change]:
     """Narrower inputs help where they, not the output, are most of the traffic."""
     if (seen["method"], seen["batch"]) != ("plain", 1) or seen["data"] not in ("random", "converted"):
         return []
-    if seen["k"] < min(seen["m"], seen["n"]) or seen["autocast"] != "off" or not cards.has_tensor_cores(seen.device):
+    is_cast = seen.facts.get("autocast", "off") != "off"
+    if seen["k"] < min(seen["m"], seen["n"]) or is_cast or not cards.has_tensor_cores(seen.device):
         return []
     cost = "Converting the inputs is paid once, and is in the error."
     if seen["dtype"] == "fp32":

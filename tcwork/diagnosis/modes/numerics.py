@@ -12,7 +12,7 @@ _LONG_SUM = 256  # below this, fp16 sums are about as exact as the fp16 output
 
 
 @failure_mode(
-    "tf32-rounding", "matmul", harm="inexact",
+    "tf32-rounding", "matmul", harm="inexact", lesson="07",
     title="TF32 changes values that should pass through unchanged",
     cause="TF32 rounds each input to 10 mantissa bits before it multiplies, so even x times the identity is not x. "
     "Training rarely minds. Permutations, coordinate transforms and tests for equality do: switch TF32 off around "
@@ -28,7 +28,7 @@ def tf32_rounding(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "fp16-overflow", "matmul", harm="wrong",
+    "fp16-overflow", "matmul", harm="wrong", lesson="07",
     title="The product does not fit in fp16",
     cause="The sums are kept in fp32, but the output is stored in fp16, and anything above 65,504 becomes inf. "
     "Scaling afterwards comes too late, and a softmax turns the inf into NaN. Scale an operand first, or use bf16.",
@@ -48,7 +48,7 @@ def fp16_overflow(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "fp16-accumulation", "matmul", harm="inexact",
+    "fp16-accumulation", "matmul", harm="inexact", lesson="07",
     title="The running sums are kept in fp16",
     cause="Each partial sum is rounded to 11 bits, so the error grows with K. GeForce cards multiply up to twice as "
     "fast this way, and data-centre cards gain nothing. In PyTorch the switch is `allow_fp16_accumulation`.",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from tcwork.diagnosis import cards
-from tcwork.diagnosis.failure_mode import Change, Report, change, failure_mode
+from tcwork.diagnosis.failure_mode import Change, Report, change, failure_mode, sign
 from tcwork.diagnosis.observation import Observation
 from tcwork.experiments import Wmma
 from tcwork.experiments.base import round_up
@@ -15,6 +15,16 @@ from tcwork.experiments.wmma import TILES
 _LARGE_OPERATIONS = 2**30
 _BUSY_BLOCK = 512  # threads; one such block keeps a multiprocessor busy, so a second one has to wait
 _LOW_FILL = 0.75
+
+
+def _incomplete_fragment(*, has_its_shape: bool) -> str:
+    """A pattern for the compiler's complaint about a fragment whose shape is, or is not, one of its type's."""
+    types = {"fp16": "half", "bf16": "bfloat16", "tf32": "tf32", "fp64": "double", "int8": "char"}
+    cases = (
+        rf"(?{'=' if has_its_shape else '!'}(?:{'|'.join(TILES[dtype]).replace('x', ', ')}),)[\d, ]+[\w: ]*{name}"
+        for dtype, name in types.items()
+    )
+    return rf"incomplete type .{{0,60}}matrix_[ab], (?:{'|'.join(cases)})"
 
 
 def _undefined(seen: Observation, detail: str, fix: Change) -> Report:
@@ -27,12 +37,16 @@ def _undefined(seen: Observation, detail: str, fix: Change) -> Report:
 
 
 @failure_mode(
-    "wmma-headers", "wmma", harm="refused",
+    "wmma-headers", "wmma", harm="refused", lesson="05",
     title="The compiler cannot find crt/mma.h",
     cause="`mma.h` comes with the CUDA runtime's wheel, but includes a file from the compiler's: `nvidia-cuda-crt` "
     "for CUDA 13, `nvidia-cuda-nvcc-cu12` for CUDA 12. Install it, and pass its include folder with `-I`.",
     holds_on="Any GPU, where CUDA comes from pip wheels.",
     reproducer=Wmma(crt_headers=False),
+    signs=[
+        sign(r"(?:cannot|could not) open .{0,20}crt/mma\.h|crt/mma\.h: No such",
+             "The header is not on the include path."),
+    ],
 )  # fmt: skip
 def wmma_headers(seen: Observation) -> Report:
     if "crt/mma.h" in seen.error_text if seen.has_run else not seen["crt_headers"]:
@@ -42,12 +56,20 @@ def wmma_headers(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "wmma-arch", "wmma", harm="refused",
+    "wmma-arch", "wmma", harm="refused", lesson="05",
     title="This architecture has no such fragment",
     cause='Fragment types are declared only for architectures that have them, so the compiler says "incomplete '
     'type". int8 needs sm_72; bf16, tf32 and fp64 need sm_80.',
     holds_on="From documentation, and checked with the compiler.",
     reproducer=Wmma(dtype="bf16", target_arch="sm_75"),
+    signs=[
+        sign(_incomplete_fragment(has_its_shape=True),
+             "The fragment's shape is right, so the target architecture lacks its type.", change(dtype="fp16")),
+        sign(r"(?:m\d+n\d+k\d+|mma|ldmatrix)\S{0,40} (?:requires|not supported on) \.target",
+             "The instruction is newer than the architecture that was compiled for: pass `-arch`."),
+        sign(r"must be a namespace name.{0,30}nvcuda|nvcuda\W{0,3} is undefined",
+             "`mma.h` declares nothing below sm_70: include it, and pass `-arch`."),
+    ],
 )  # fmt: skip
 def wmma_arch(seen: Observation) -> Report:
     target, device = seen.facts.get("target_arch", "native"), seen.device
@@ -61,12 +83,15 @@ def wmma_arch(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "wmma-tile", "wmma", harm="refused",
+    "wmma-tile", "wmma", harm="refused", lesson="05",
     title="This type has no fragment of this shape",
     cause='Each type has fixed shapes, and any other is an "incomplete type": 16x16x16, 32x8x16 or 8x32x16 for '
     "fp16, bf16 and int8; 16x16x8 for tf32; 8x8x4 for fp64.",
     holds_on="Every GPU.",
     reproducer=Wmma(tile="8x8x4"),
+    signs=[
+        sign(_incomplete_fragment(has_its_shape=False), "That type has no fragment of that shape.", change(tile="auto")),
+    ],
 )  # fmt: skip
 def wmma_tile(seen: Observation) -> Report:
     if seen.may_be_refused and seen["tile"] not in TILES[seen["dtype"]]:
@@ -75,12 +100,16 @@ def wmma_tile(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "wmma-alignment", "wmma", harm="wrong",
+    "wmma-alignment", "wmma", harm="wrong", lesson="05",
     title="A tile does not start on a 32-byte boundary",
     cause="`load_matrix_sync` reads several elements at once, and requires an address that is a multiple of 32 "
     "bytes. A misaligned read kills the CUDA context: every later call in that process fails.",
     holds_on="Documented for every GPU. On an H100, 4 bytes off still ran, and 2 bytes off faulted.",
     reproducer=Wmma(offset=1),
+    signs=[
+        sign("misaligned.?address", "Some kernel made a wide access at an address that is no multiple of its width. "
+             "In WMMA code that is a tile's pointer; `compute-sanitizer` names the kernel.", change(offset=0)),
+    ],
 )  # fmt: skip
 def wmma_alignment(seen: Observation) -> Report:
     past = seen["offset"] * ITEM_BYTES[seen["dtype"]] % 32
@@ -88,7 +117,7 @@ def wmma_alignment(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "wmma-ldm", "wmma", harm="wrong",
+    "wmma-ldm", "wmma", harm="wrong", lesson="05",
     title="The row pitch is no multiple of 16 bytes",
     cause="`ldm` is the distance between rows, in elements, and must come to a multiple of 16 bytes. The compiler "
     "relies on that when it computes addresses, so an odd pitch reads the wrong elements without any error.",
@@ -104,7 +133,7 @@ def wmma_ldm(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "wmma-partial-warp", "wmma", harm="wrong",
+    "wmma-partial-warp", "wmma", harm="wrong", lesson="05",
     title="A warp is incomplete",
     cause="A fragment is spread over the registers of all 32 threads of a warp. If some are missing, so are their "
     "parts of A, B and the product. No error is raised.",
@@ -119,7 +148,7 @@ def wmma_partial_warp(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "wmma-layout", "wmma", harm="wrong",
+    "wmma-layout", "wmma", harm="wrong", lesson="05",
     title="A fragment's layout is not the data's",
     cause="The layout in a fragment's type says how to read memory; it converts nothing. A RawKernel gets a bare "
     "pointer and ignores strides, so a mismatch multiplies the transpose. Test with random values, never with ones.",
@@ -137,7 +166,7 @@ def wmma_layout(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "wmma-edge", "wmma", harm="wrong",
+    "wmma-edge", "wmma", harm="wrong", lesson="05",
     title="The arrays are smaller than the tiles that are loaded",
     cause="WMMA loads and stores whole tiles and checks no bounds. With arrays that end inside a tile, it takes "
     "whatever follows them for data, and writes past the output. Pad with zeros up to whole tiles.",
@@ -154,7 +183,7 @@ def wmma_edge(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "quantization", "wmma", harm="slow",
+    "quantization", "wmma", harm="slow", lesson="06",
     title="The last tile or the last wave is mostly empty",
     cause="Work comes in whole tiles, and blocks run in waves across the multiprocessors. One row too many costs a "
     "whole tile, and one block too many a whole wave. Smaller tiles and blocks make the steps smaller. On Hopper, "

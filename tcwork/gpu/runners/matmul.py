@@ -17,6 +17,8 @@ def prepare(matmul: Matmul) -> Job:
 
     def reference() -> torch.Tensor:
         product = references.matmul(*(variables[name] for name in reference_operands(matmul)))
+        if matmul.adds_bias:
+            return product + variables["bias"][: matmul.n]
         return product * variables["scale"] if matmul.scaling else product
 
     def unpack(output: Any) -> torch.Tensor:

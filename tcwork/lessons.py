@@ -21,4 +21,9 @@ LESSONS = (
     Lesson("05-wmma.ipynb", "WMMA from CuPy"),
     Lesson("06-shapes.ipynb", "Shapes and addresses"),
     Lesson("07-precision.ipynb", "Precision"),
+    Lesson("08-audit.ipynb", "Audit your own model"),
 )
+
+
+def lesson_numbered(number: str) -> Lesson:
+    return next(lesson for lesson in LESSONS if lesson.number == number)

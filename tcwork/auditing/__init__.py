@@ -1,0 +1,1 @@
+"""Verdicts, explanations and measured fixes for the user's own function or profiler trace."""

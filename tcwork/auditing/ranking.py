@@ -1,0 +1,156 @@
+"""Gathers the rows' findings by failure mode, measures their fixes, and ranks them by the time to be had."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tcwork.auditing.rows import Row
+from tcwork.diagnosis import Finding
+from tcwork.diagnosis.advice import WITHOUT_A_CHANGE, pytorch_lines
+from tcwork.diagnosis.kernel_names import moves_data
+from tcwork.errors import TcworkError
+from tcwork.experiments import Experiment
+from tcwork.experiments.fields import Value
+from tcwork.lessons import lesson_numbered
+from tcwork.result import Fix, candidates, run_on
+from tcwork.sources import Source
+
+if TYPE_CHECKING:
+    from tcwork.ui.panel import Playground
+
+_MOST_MEASURED = 20  # suspects, the costliest first
+
+
+@dataclass(frozen=True, eq=False)
+class Suspect:
+    """One finding about one row."""
+
+    row: Row
+    finding: Finding
+    measured: Fix | None = None
+
+    @property
+    def is_mendable(self) -> bool:
+        has_advice = bool(self.finding.changes) or self.finding.id in WITHOUT_A_CHANGE
+        return has_advice and not self.finding.is_limit and (self.measured is None or self.measured.worked)
+
+    @property
+    def gpu_us(self) -> float:
+        """In the kernels that the finding is about."""
+        if self.finding.id == "layout-transposes":
+            return sum(kernel.gpu_us for kernel in self.row.kernels if moves_data(kernel.name))
+        return self.row.gpu_us
+
+    @property
+    def saved_us(self) -> float:
+        """The measured ratio, applied to the row's own time."""
+        speedup = self.measured.speedup if self.measured and self.measured.worked else None
+        return max(self.row.gpu_us * (1 - 1 / speedup), 0) if speedup else 0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AuditFinding:
+    """A failure mode, wherever it occurs. The first suspect stands for all."""
+
+    suspects: tuple[Suspect, ...]
+
+    @property
+    def example(self) -> Finding:
+        return self.suspects[0].finding
+
+    @property
+    def id(self) -> str:
+        return self.example.id
+
+    @property
+    def measured(self) -> Fix | None:
+        return self.suspects[0].measured
+
+    @property
+    def experiment(self) -> Experiment | None:
+        return next((suspect.row.experiment for suspect in self.suspects if suspect.row.experiment), None)
+
+    @property
+    def fix(self) -> dict[str, Value] | None:
+        if self.measured:
+            return self.measured.changes if self.measured.worked else None
+        return self.example.fix
+
+    @property
+    def line(self) -> str:
+        """The PyTorch to change."""
+        row = self.suspects[0].row
+        return pytorch_lines(row.kind, self.fix, row.facts) if self.fix else WITHOUT_A_CHANGE.get(self.id, "")
+
+    @property
+    def gpu_us(self) -> float:
+        return sum(suspect.gpu_us for suspect in self.suspects)
+
+    @property
+    def saved_us(self) -> float:
+        return sum(suspect.saved_us for suspect in self.suspects)
+
+    @property
+    def unmeasured_us(self) -> float:
+        """The most that the same fix could save where it was not measured."""
+        return sum(suspect.gpu_us for suspect in self.suspects if suspect.is_mendable and not suspect.measured)
+
+    @property
+    def is_mendable(self) -> bool:
+        return any(suspect.is_mendable for suspect in self.suspects)
+
+    def playground(self) -> Playground:
+        from tcwork.ui.panel import Playground
+
+        if self.experiment is None:
+            raise TcworkError(f"No experiment is exactly this call. Lesson {self.example.lesson} has a playground.")
+        return Playground(self.experiment)
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = ("id", "fix", "line", "gpu_us", "saved_us", "unmeasured_us")
+        return {name: getattr(self, name) for name in plain} | {
+            "detail": self.example.detail,
+            "lesson": lesson_numbered(self.example.lesson).notebook,
+            "measured_fix": self.measured and self.measured.to_dict(),
+            "experiment": self.experiment and self.experiment.to_dict(),
+        }
+
+    def __repr__(self) -> str:
+        return f"<finding {self.id}>"
+
+
+def rank(rows: Sequence[Row], source: Source | None) -> tuple[AuditFinding, ...]:
+    """`source` measures the fixes; it must be of the card on which the rows ran."""
+    suspects = sorted((Suspect(row, f) for row in rows for f in row.findings), key=lambda suspect: -suspect.gpu_us)
+    chosen = [suspect for suspect in suspects if suspect.is_mendable and suspect.row.experiment][:_MOST_MEASURED]
+    by_id = defaultdict(list)
+    for suspect in suspects:
+        fix = _measure(suspect, source) if source and suspect in chosen else None
+        by_id[suspect.finding.id].append(Suspect(suspect.row, suspect.finding, fix))
+    findings = (
+        AuditFinding(tuple(sorted(same, key=lambda suspect: (not suspect.is_mendable, not suspect.measured))))
+        for same in by_id.values()
+    )
+    return tuple(sorted(findings, key=lambda f: (not f.is_mendable, -f.saved_us - f.unmeasured_us, -f.gpu_us)))
+
+
+def _measure(suspect: Suspect, source: Source) -> Fix | None:
+    assert suspect.row.experiment
+    before = run_on(suspect.row.experiment, source)
+    same = next((f for f in before.findings if f.id == suspect.finding.id), None) if before.source else None
+    if same is None or (before.status == "ran") != bool(suspect.row.kernels):
+        return None  # the experiment does not show what the user's call did
+    tried = None
+    for experiment, cost in candidates(before.experiment, same):
+        after = run_on(experiment, source)
+        if after.correct:
+            tried = Fix(before, after, (cost,) if cost else ())
+            if tried.worked:
+                return tried
+    if same is before.findings[0] and len(before.findings) > 1 and (combined := before.fix()).worked:
+        is_ours = any(change.fields.items() <= combined.changes.items() for change in same.changes)
+        return combined if is_ours else tried
+    return tried

@@ -1,0 +1,184 @@
+"""A profiler trace: its kernels, each tied to the operator that launched it."""
+
+from __future__ import annotations
+
+import io
+import math
+import re
+import sys
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from tcwork.auditing.trace_file import read_json
+from tcwork.errors import BadInput
+from tcwork.measurement import Device
+
+NOTES = "tcwork"  # the key under which a live audit adds what the profiler does not see
+_OPERATORS, _LAUNCHES = ("cpu_op", "operator"), ("cuda_runtime", "cuda_driver", "runtime")
+_COPIES = ("gpu_memcpy", "gpu_memset", "memcpy", "memset")
+_DAMAGE = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One call of an operator. Its lists have an entry for each argument, or are empty if that was not recorded."""
+
+    name: str
+    dims: list[Any] = field(default_factory=list)
+    types: list[Any] = field(default_factory=list)
+    strides: list[Any] = field(default_factory=list)
+    values: list[Any] = field(default_factory=list)  # of the arguments that are no tensors, as text
+    parent: Call | None = None
+
+    def lineage(self) -> list[Call]:
+        """The outermost first."""
+        calls = [self]
+        while parent := calls[-1].parent:
+            calls.append(parent)
+        return calls[::-1]
+
+
+class Launch(NamedTuple):
+    name: str
+    gpu_us: float
+    call: Call | None
+
+
+@dataclass(frozen=True)
+class Trace:
+    device: Device | None
+    launches: list[Launch]  # in the order of their launching
+    copy_us: float
+    notes: dict[str, Any]
+
+
+def read_trace(source: Path | bytes) -> Trace:
+    if isinstance(source, bytes):
+        return _read(io.BytesIO(source), "The file")
+    try:
+        with source.open("rb") as file:
+            return _read(file if file.seekable() else io.BytesIO(file.read()), str(source))
+    except OSError as error:
+        raise BadInput(f"{source} cannot be read: {error.strerror}.") from None
+
+
+def _read(file: IO[bytes], name: str) -> Trace:
+    events = _Events(name)
+    top = read_json(file, name, events.take)
+    top = top if isinstance(top, dict) else {}
+    if not events.count and "traceEvents" not in top:
+        raise BadInput(f"{name} is JSON, but not a profiler trace: it has no traceEvents.")
+    notes = top[NOTES] if isinstance(top.get(NOTES), dict) else {}
+    if not events.kernels and not notes:
+        raise BadInput(
+            f"{name} is a CPU-only trace: it holds no GPU kernel. "
+            "Profile on a GPU, with `activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]`."
+        )
+    device = _device(top, events.device_index)
+    if device and re.search("AMD|Radeon|Instinct|Intel", device.name):
+        raise BadInput(f"{name} is not from an NVIDIA GPU, and tcwork knows no other.")
+    return Trace(device, events.launches(), events.copy_us, notes)
+
+
+def printable(name: object) -> str:
+    """Without the control characters that would steer a terminal."""
+    text = str(name)
+    return sys.intern(text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text))
+
+
+class _Events:
+    """Keeps the little that is needed of each event while the file is parsed."""
+
+    def __init__(self, name: str) -> None:
+        self.count, self.copy_us, self.device_index, self._name = 0, 0.0, None, name
+        self.kernels: list[tuple[int, str, float, Any, Call | None]] = []  # correlation first, external id fourth
+        self._spans: dict[str, list[tuple[float, float, Call]]] = defaultdict(list)  # by thread
+        self._moments: dict[str, list[tuple[float, int]]] = defaultdict(list)  # of launches, by thread
+        self._by_id: dict[Any, Call] = {}
+
+    def take(self, event: dict[str, Any]) -> dict[str, Any] | None:
+        if "ph" not in event:
+            return event
+        self.count += 1
+        if event["ph"] == "X":
+            try:
+                self._keep(event, str(event.get("cat")).lower(), event.get("args") or {})
+            except _DAMAGE:
+                raise BadInput(f"{self._name} is damaged: event {self.count} lacks a name or a valid time.") from None
+        return None
+
+    def _keep(self, event: dict[str, Any], category: str, args: dict[str, Any]) -> None:
+        external_id, thread = args.get("External id", args.get("external id")), f"{event.get('pid')}/{event.get('tid')}"
+        if category in _OPERATORS:
+            keys = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
+            lists = (args.get(key, args.get(key.capitalize())) for key in keys)
+            dims, types, strides, values = (given if isinstance(given, list) else [] for given in lists)
+            call = self._by_id[external_id] = Call(printable(event["name"]), dims, types, strides, values)
+            self._spans[thread].append((float(event["ts"]), float(event.get("dur", 0)), call))
+        elif category in _LAUNCHES and "correlation" in args:
+            middle = float(event["ts"]) + float(event.get("dur", 0)) / 2
+            self._moments[thread].append((middle, int(args["correlation"])))
+        elif category == "kernel":
+            self.device_index = args.get("device", self.device_index)
+            correlation = int(args.get("correlation", -1))
+            # Some versions of the profiler repeat the correlation there, which is no operator's id.
+            known_id = external_id if external_id != correlation else None
+            self.kernels.append((correlation, printable(event["name"]), _duration(event), known_id, None))
+        elif category in _COPIES:
+            self.copy_us += _duration(event)
+        elif "kernel_details" in args or "theoretical_occupancy_pct" in args:  # JAX and TensorFlow
+            operator = args.get("hlo_op") or str(args.get("tf_op", "")).rpartition(":")[2]
+            call_named = Call(printable(re.sub(r"\.\d+$", "", operator))) if operator else None
+            self.kernels.append((len(self.kernels), printable(event["name"]), _duration(event), None, call_named))
+
+    def launches(self) -> list[Launch]:
+        launched_by: dict[int, Call] = {}
+        for thread, spans in self._spans.items():
+            launched_by |= _nest(spans, self._moments.get(thread, []))
+        return [
+            Launch(
+                name, gpu_us, call or launched_by.get(correlation) or (known_id and self._by_id.get(known_id)) or None
+            )
+            for correlation, name, gpu_us, known_id, call in sorted(self.kernels, key=lambda kernel: kernel[0])
+        ]
+
+
+def _duration(event: dict[str, Any]) -> float:
+    if not 0 <= (microseconds := float(event["dur"])) < math.inf:
+        raise ValueError
+    return microseconds
+
+
+def _nest(spans: list[tuple[float, float, Call]], moments: list[tuple[float, int]]) -> dict[int, Call]:
+    """Sets the parent of each call of one thread, and gives the innermost call around each launch."""
+    starts: list[tuple[float, int, float, Call | int]] = [(start, 0, -length, call) for start, length, call in spans]
+    starts += [(moment, 1, 0, correlation) for moment, correlation in moments]
+    around: dict[int, Call] = {}
+    open_calls: list[tuple[float, Call]] = []
+    for start, _, negative_length, item in sorted(starts, key=lambda entry: entry[:3]):
+        # The middle is safe from the rounding of both ends.
+        while open_calls and open_calls[-1][0] < start - negative_length / 2:
+            open_calls.pop()
+        innermost = open_calls[-1][1] if open_calls else None
+        if isinstance(item, Call):
+            item.parent = innermost
+            open_calls.append((start - negative_length, item))
+        elif innermost:
+            around[item] = innermost
+    return around
+
+
+def _device(top: dict[str, Any], index: object) -> Device | None:
+    try:
+        listed = top.get("deviceProperties") or top["computeProperties"]
+        card = next((card for card in listed if card.get("id") == index), listed[0])
+        major, minor = (card.get(f"compute{part.title()}", card.get(part)) for part in ("major", "minor"))
+        name = str(card["name"])
+        return Device(
+            name if re.fullmatch(r"[\w .()/-]{1,60}", name) else "GPU of the trace", (int(major), int(minor)),
+            int(card.get("numSms", card.get("multiProcessorCount", 0))), 0, int(card.get("totalGlobalMem", 0)),
+        )  # fmt: skip
+    except (*_DAMAGE, IndexError):
+        return None

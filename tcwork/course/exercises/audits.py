@@ -1,0 +1,60 @@
+"""Exercises on lesson 08's network."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tcwork.auditing.auditor import audit
+from tcwork.course import network
+from tcwork.course.exercises.exercise import UNATTEMPTED, Exercise, Mark
+from tcwork.course.exercises.functions import Answer, FunctionTask
+from tcwork.errors import BadInput
+from tcwork.programs.probes import STEPS
+from tcwork.sources import current_source
+from tcwork.ui import words
+
+_TOO_CLOSE_TO_CALL = 1.03
+
+
+@dataclass(frozen=True)
+class TwoFixes(Exercise):
+    def mark(self, answer: object) -> Mark:
+        if not isinstance(answer, list | tuple | set):
+            return Mark("wrong", "The answer is a list of two names.")
+        if not answer:
+            return UNATTEMPTED
+        try:
+            chosen = network.in_order(answer)
+        except BadInput as error:
+            return Mark("wrong", str(error))
+        if len(chosen) != 2:
+            return Mark("wrong", "Choose two different fixes.")
+        source = current_source()
+        times = {fixes: step["wall_us"] for fixes, step in source.probe(STEPS).values.items()}
+        ours, best = times[" ".join(chosen)], min(time for fixes, time in times.items() if fixes.count(" ") == 1)
+        origin = f"{'Live' if source.name == 'live' else 'Recorded'} on {source.device().name}"
+        said = f"The step goes from {words.duration(times[''])} to {words.duration(ours)}"
+        if ours > _TOO_CLOSE_TO_CALL * best:
+            return Mark("wrong", f"{said}, and another pair reaches {words.duration(best)}. {origin}.")
+        return Mark("solved", f"{said}, and no pair does clearly better. {origin}.", origin)
+
+
+def _plain_share(plain_share: Answer) -> Iterator[str]:
+    for fixes in network.TRACED:
+        report = audit(network.recorded_trace(fixes), measure=False)
+        plain = sum(row.gpu_us for row in report.rows if row.could_use and row.verdict == "cuda-cores")
+        wanted, given = plain / report.matrix_us, float(plain_share(report))
+        if not math.isclose(given, wanted, abs_tol=1e-3):
+            is_of_all = math.isclose(given, plain / report.gpu_us, abs_tol=1e-3)
+            hint = (
+                "Divide by the matrix work's time, not by all of it." if is_of_all else "Count only `could_use` rows."
+            )
+            yield f"With the fixes {list(fixes)} it is {wanted:.3f}; you say {given:.3f}. {hint}"
+
+
+EXERCISES = [
+    FunctionTask("plain-share", "08.1", "Read an audit in code", _plain_share, "Right for all six recorded traces."),
+    TwoFixes("two-fixes", "08.2", "Choose two fixes"),
+]

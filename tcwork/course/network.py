@@ -1,0 +1,98 @@
+"""Lesson 08's network: audited live where there is a GPU, and otherwise from traces that were recorded on one."""
+
+from __future__ import annotations
+
+import ast
+import gzip
+import json
+from collections.abc import Collection
+from pathlib import Path
+
+from tcwork.auditing import auditor
+from tcwork.auditing.report import Audit
+from tcwork.auditing.trace import NOTES
+from tcwork.errors import BadInput, TcworkError
+from tcwork.experiments.fields import suggestion
+from tcwork.files import write_whole
+from tcwork.kernels import digest
+from tcwork.machine import find_gpu
+from tcwork.programs.probes import NETWORK_FIXES as FIXES
+from tcwork.programs.probes import NETWORK_SOURCE, STEPS
+from tcwork.sources import Replay, current_source, replay_source
+from tcwork.ui import cards, words
+from tcwork.ui.code import section
+from tcwork.ui.display import show_figure, show_html
+from tcwork.ui.figures import Bar, Segment, stacked_bars
+
+TRACED = [(), *((fix,) for fix in FIXES), FIXES]
+_NEEDED_EVENTS = ("cpu_op", "cuda_runtime", "cuda_driver", "kernel", "gpu_memcpy", "gpu_memset")
+
+
+def show_model() -> None:
+    (model,) = (node for node in ast.parse(NETWORK_SOURCE).body if isinstance(node, ast.ClassDef))
+    text = (ast.get_source_segment(NETWORK_SOURCE, model) or "").replace("  # fmt: skip", "")
+    show_html(section("The network", text, "python", "tcw-whole"), "<the network's source>", "code")
+
+
+def audit(*fixes: str) -> Audit:
+    """One training step, with these fixes."""
+    chosen, source = in_order(fixes), current_source()
+    if source.name == "live" and find_gpu():
+        from tcwork.programs.network import training_step
+
+        return auditor.audit(training_step(chosen))
+    return auditor.audit(recorded_trace(chosen))
+
+
+def recorded_trace(fixes: Collection[str]) -> Path:
+    source = current_source()
+    path = trace_path((source if isinstance(source, Replay) else replay_source()).recording.path, fixes)
+    if not path.exists():
+        raise TcworkError("That choice was not recorded. `tcwork record` takes no fix, each fix alone, and all four.")
+    return path
+
+
+def show_steps() -> None:
+    """The wall time of a whole step with each fix, and how far its outputs move."""
+    source = current_source()
+    readings = source.probe(STEPS).values
+    steps = {" ".join(fixes) if len(fixes) == 1 else "All four" if fixes else "As written": fixes for fixes in TRACED}
+    times = {label: readings[" ".join(fixes)] for label, fixes in steps.items()}
+    bars = [
+        Bar(label, [Segment("step", t["wall_us"], label)], words.duration(t["wall_us"])) for label, t in times.items()
+    ]
+    show_figure(stacked_bars(bars, "Wall time of a step"))
+    rows = (
+        [label, words.duration(t["wall_us"]), f"{readings['']['wall_us'] / t['wall_us']:.2f}×",
+         *(f"{t[name]:.1e}".replace("e-0", "e-") if t[name] else "0" for name in ("logits", "gradient"))]
+        for label, t in times.items()
+    )  # fmt: skip
+    table = cards.table(["Fixes", "Step", "Speed-up", "Change in the logits", "In the first layer's gradient"], rows)
+    origin = f"{'Live' if source.name == 'live' else 'Recorded'} on {source.device().name}; medians of 9 steps."
+    show_html(table + cards.soft(origin), "<the step's time and outputs, with each fix>")
+
+
+def in_order(fixes: Collection[object]) -> tuple[str, ...]:
+    names = {str(fix).strip().lower().replace("_", "-") for fix in fixes}
+    for name in names - set(FIXES):
+        raise BadInput(f"The fixes are {', '.join(FIXES)}; got {name!r}.{suggestion(name, FIXES)}")
+    return tuple(fix for fix in FIXES if fix in names)
+
+
+def trace_path(recording: Path, fixes: Collection[str]) -> Path:
+    """The name holds the source's hash, so that a trace of an older network is never served."""
+    name = "all-four" if len(fixes) == len(FIXES) else "_".join(fixes) or "as-written"
+    return recording.with_suffix(".traces") / f"{name}.{digest(NETWORK_SOURCE)}.json.gz"
+
+
+def record_traces(recording: Path) -> None:
+    """Those that are missing. Of the profiler's file they keep the card and the events that an audit reads."""
+    for fixes in TRACED:
+        if not (path := trace_path(recording, fixes)).exists():
+            from tcwork.auditing.live import capture
+            from tcwork.programs.network import training_step
+
+            whole = json.loads(capture(training_step(fixes)))
+            kept = {key: whole[key] for key in (NOTES, "schemaVersion", "deviceProperties")}
+            kept["traceEvents"] = [event for event in whole["traceEvents"] if event.get("cat") in _NEEDED_EVENTS]
+            write_whole(path, gzip.compress(json.dumps(kept, separators=(",", ":")).encode(), mtime=0))

@@ -1,0 +1,31 @@
+"""What kernel names alone give away about the call and the card."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from tcwork.diagnosis.kernel_names import input_type, moves_data, oldest_card, operator_of
+from tcwork.measurement import Device
+
+
+def facts_from_names(names: Iterable[str]) -> dict[str, Any]:
+    products = [name for name in names if operator_of(name) and not moves_data(name) and "gcgemm" not in name]
+    math_dtype = next(filter(None, map(input_type, products)), None)
+    if math_dtype is None:
+        return {}
+    dtype = "fp32" if math_dtype == "tf32" else math_dtype
+    return {"dtype": dtype, "math_dtype": "tf32" if dtype in ("fp32", "complex64") else dtype}
+
+
+def likeliest_device(names: Iterable[str]) -> Device | None:
+    """The oldest card that could have run them all, where newer ones would have picked other kernels."""
+    names = list(names)
+    number = max(filter(None, map(oldest_card, names)), default=0)
+    if number >= 80:
+        # Kernels for sm_80 also run on cards that have fp8, so a type in use shows more than the prefix does.
+        number = max(number, 89) if "fp8" in map(input_type, names) else number
+        return Device(f"card (sm_{number} or later)", divmod(number, 10), 0, 0, 0)
+    if any(prefix in name for name in names for prefix in ("volta_", "turing_")):
+        return Device("Volta or Turing card", (7, 5), 0, 0, 0)
+    return None

@@ -1,0 +1,78 @@
+"""The conventions of kernel names, from Volta to Blackwell, in the order in which they are tried."""
+
+import re
+
+
+def _any_of(*patterns: str, ignore_case: bool = False) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE * ignore_case)
+
+
+# Entry points that say nothing themselves: the work is named in their template arguments.
+WRAPPER = re.compile(r"(?:^|::)(?:Kernel2?|kernel|device_kernel|kernel_helper)$")
+
+# Helpers and plain variants carry the name of the Tensor Core kernel that they serve, so they come first.
+NEVER_MATRIX = _any_of(
+    r"execute_split_k_|splitKreduce|ReduceSplitK|init_device_workspace|depthwise|_ffma|[sS]imt|_idp|xmma_pooling",
+    r"combine_kernel|FwdCombine|Bwd(?:Pre|Post)process|flash_bwd_(?:dot_do|conv|clear)|prepare_(?:grouped|varlen)",
+    r"fixup|fmha_reduce|fmha\w*Reduction|[rR]epack|fmha_cutlass._f32_\w*sm[57]\d|fmha_cutlass\w*sm50",
+    r"^triton_(?:poi|red|per|for)_|^triton__|persistRNN_|epilogue::impl|get_group_gemm_starts|^_fwd_kernel_stage2",
+    r"OffsetsKernel|causal_conv1d",
+)
+MATRIX = _any_of(
+    # An instruction, or its shape.
+    r"tensorop|TensorOp|tensor\d+x\d+x\d+|warpgroupsize|tcgen05|_m\d+[xn]\d+[xk]\d+(?![a-z])",
+    r"(?<![a-zA-Z])(?:(?:wg|[whidgu])?mma|[WHIDGU]?MMA)(?![a-z])|TmaGmma|Umma|(?:Mma|Convolution)Multistage",
+    r"(?<![a-z0-9])[hsidcz](?:884|168|16816|8816|8832|16832|161616)",
+    # Families that have no other kind of member.
+    r"nvjet|fmha_cutlass._b?f16|fmha_cutlass._f32_\w*sm(?:[89]|1)|fmha_v2|fmhaSm\d|xmma_fmha|fmha_\w*[fb]prop",
+    r"flash_(?:fwd|bwd_dq_dk_dv)|FlashAttn[FB]wd|cudnn_generated\w*(?:[mM]at[mM]ul|sdpa|conv|Conv)|ampere_lstm_",
+    r"Marlin|machete|deep_gemm::\w*(?:gemm|logits)|^fused_moe_kernel|Prefill\w*KVCacheKernel|flash_attn_ext_f16",
+    r"(?:device_kernel|enable_sm[89]\w+)\W.*(?:gemm|Gemm)|kernel_cutlass_\w*(?:Gemm|[aA]ttention|flash_attn)",
+)
+# The types in an xmma name settle it where the instruction has been cut off.
+XMMA_TYPES = re.compile(r"xmma_\w*?_(?:(?P<narrow>b?f16b?f16|tf32|f32f32_tf32|e[45]m[23])|c?f32c?f32_f32f32)")
+PLAIN_PRODUCT = _any_of(
+    r"(?:maxwell|volta|turing|ampere|magma|convolve)_\w*?[shdczi](?:gemm|cudnn)|^[sdcz]gemm_",
+    r"gemv|gemmSN|gemmk1|gemm_kernel\dx\d|dot_kernel|mul_mat_vec|paged_attention_v\d|DecodeWithPagedKV",
+    r"convolve|conv[23]d_(?:c1|grouped)|grad[23]d_|grad_\w*engine|[wW]inograd|RNN_blockPersist_\w+?(?<!_HMMA)$",
+)
+# Words that name a product. With one of them and no instruction, the name cannot say.
+PRODUCT = _any_of(
+    r"gemm|matmul|mul_mat|(?<![a-z])b?mm(?![a-z])|conv(?!ert)|[fb]prop|[dw]grad|att(?:entio)?n|fmha|xmma|triton_tem",
+    r"persist\w*(?:rnn|lstm|gru)|(?:rnn|lstm|gru)\w*persist|^dot_",
+    ignore_case=True,
+)
+MOVES_DATA = _any_of(
+    r"nchwToNhwc|nhwcToNchw|AddPadding|nhwcSlice|[tT]ensorTransform|convertTensor|copy_kernel|CatArray",
+    r"FillFunctor|im2col|[rR]eorder|transpose|Memcpy",
+)
+# Libraries whose products are all named above, and operations that hold no product.
+PLAIN = _any_of(
+    r"at::(?:native|cuda)|cudnn\w*::|cublas\w*::|cusparse::|cub::|thrust::|Eigen::|tensorflow::|vllm::|^nccl|^cupy_|cask",
+    r"transformer_engine::|flashinfer::|^__myl_|^(?:loop|input|wrapped)_\w+|multi_tensor_apply|^mem(?:set|cpy)",
+    r"elem(?:ent)?wise|pointwise|reduc|norm|(?<![a-z])bn_|softmax|pool|dropout|embedding|rotary|gelu|relu|silu",
+    r"fft|flip_filter|trs[mv]|(?:trf|pivot|ipiv|geqr|larf|orgqr|lansy)|axpy|scal[e_]|nrm2|op_?(?:generic_)?tensor",
+    r"copy|cast(?![a-z])|convert|fill|permut|gather|scatter|index|sort|top_?k|quant|curand|adam|loss|upsampl|col2im",
+    r"criterion|resize|finalize|nhwcTonchw|_GPU_DT_|deep_ep::|indices|(?<![a-z])(?:rnn|lstm|gru)|dot_do_o|helper|padding",
+    ignore_case=True,
+)
+TRANSFORM = re.compile(r"fft|winograd", re.IGNORECASE)
+
+# The first that matches gives the type of the inputs. fp32 is last, since it is also the usual accumulator.
+INPUT_TYPES = {
+    "fp8": r"[eE][45]m[23]|nvjet_(?:sm\d+_)?q",
+    "int8": r"i8i8|_s8_|int8|i(?:8816|16832)",
+    "complex64": r"cf32|(?<!g)cgemm|c1688",
+    "fp64": r"f64|dgemm|d884",
+    "tf32": r"tf32|tfloat32|tensorop_s1688(?:gemm|[fdw]\w+?)_(?!b?f16)",
+    "bf16": r"bf16|[bB][fF]loat16|nvjet_(?:sm\d+_)?t",
+    "fp16": r"fp?16|__half|half_t|Half|h(?:884|1688|16816|161616)|hgemm|hcudnn|nvjet_(?:sm\d+_)?h",
+    "fp32": r"f32f32|sgemm|scudnn|<float[,>]",
+}
+OPERATORS = {
+    "attention": r"fmha|flash|sdpa|[aA]tt(?:entio)?n",
+    "conv": r"[cC]onv(?!ert)|fprop|[dw]grad|[shi\d]cudnn|[wW]inograd|nchwToNhwc|nhwcToNchw",
+    "matmul": r"[gG]emm|gemv|nvjet|[mM]at[mM]ul|Marlin|(?<![a-z])b?mm_",
+}
+# A card runs kernels named after its own generation or an older one, never a newer.
+GENERATIONS = {"volta_": 70, "turing_": 75, "ampere_": 80}

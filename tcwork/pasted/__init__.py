@@ -1,0 +1,1 @@
+"""Reads what people paste: error text, kernel names and profiler tables."""

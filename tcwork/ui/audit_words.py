@@ -1,0 +1,146 @@
+"""What we say about an audit or an explanation, as plain text. The cards and the command line share it."""
+
+from __future__ import annotations
+
+from tcwork.auditing.ranking import AuditFinding
+from tcwork.auditing.report import Audit
+from tcwork.auditing.rows import Row
+from tcwork.diagnosis.kernel_names import short_name
+from tcwork.pasted.explanation import Explanation
+from tcwork.ui import words
+
+CORES = {"tensor-cores": "Tensor Cores", "cuda-cores": "plain cores", "unknown": "unknown"}
+TABLE_HEADER = ("Operator", "Shapes", "Type", "Calls", "Time", "Share", "Runs on", "Longest kernel", "Findings")
+NEXT_STEPS = (
+    "Paste the whole traceback, with the warnings before it; or kernel names; or a table from the PyTorch profiler, "
+    "Nsight Systems or nvprof. For a cuDNN error, add its log: `CUDNN_LOGLEVEL_DBG=2 CUDNN_LOGDEST_DBG=stderr`. "
+    "For code that runs, use `tc.audit(lambda: ...)`."
+)
+_RUNS = {
+    1: "once",
+    2: "twice: to warm up, and under the profiler",
+    3: "3 times: to warm up, under the profiler, and for the counters",
+}
+_WORTH_A_WARNING = 0.02  # of the whole time
+_LONGEST_CELL = 44
+
+
+def headline(audit: Audit) -> tuple[words.Tone, str]:
+    if audit.status != "ran":
+        return "bad", "The call raised." if audit.status == "refused" else "The call killed its CUDA context."
+    if not audit.rows:
+        return "neutral", "The function launched no GPU kernel."
+    if audit.verdict == "unknown":
+        return "neutral", "The evidence does not say whether Tensor Cores ran."
+    if not audit.tensor_us:
+        if not audit.matrix_us:
+            return "neutral", "Tensor Cores did not run, and no matrix product was recognised."
+        return "slow", "Tensor Cores did not run."
+    if sum(f.saved_us + f.unmeasured_us for f in audit.findings) > _WORTH_A_WARNING * audit.gpu_us:
+        return "slow", "Tensor Cores ran, but there is time to be saved."
+    return "good", "Tensor Cores ran."
+
+
+def remarks(audit: Audit) -> list[str]:
+    card = audit.device.name if audit.device else "a GPU that it does not name"
+    origin = f"Live on {card}" if audit.source == "live" else f"A trace from {card}"
+    said = [". ".join(filter(None, [origin, words.evidence(audit)])) + "."]
+    if audit.runs:
+        how_often = _RUNS[audit.runs] if audit.status == "ran" else _RUNS[audit.runs].partition(":")[0]
+        said.append(f"Your function ran {how_often}.")
+    if audit.rows and not any(row.shapes for row in audit.rows) and audit.status == "ran":
+        said.append(
+            "It holds no shapes, so the advice rests on kernel names. Profile with record_shapes=True for more."
+        )
+    return said
+
+
+def statistics(audit: Audit) -> list[tuple[str, str]]:
+    if not audit.gpu_us:
+        return []
+    copies = f"; {words.duration(audit.copy_us)} of copies besides" if audit.copy_us > 0.01 * audit.gpu_us else ""
+    return [
+        (words.duration(audit.gpu_us), f"in {audit.launches:,} kernel launch{'es' * (audit.launches > 1)}{copies}"),
+        (share(audit.matrix_us, audit), "in operators that could use Tensor Cores"),
+        (share(audit.tensor_us, audit), "in Tensor Core kernels"),
+    ]
+
+
+def share(microseconds: float, audit: Audit) -> str:
+    return f"{microseconds / audit.gpu_us:.1%}" if audit.gpu_us else ""
+
+
+def label(row: Row) -> str:
+    details = ", ".join(filter(None, [row.shapes if row.kind else "", row.dtype]))
+    return f"{cut(row.operator)} ({details})" if details else cut(row.operator)
+
+
+def cut(text: str) -> str:
+    return text if len(text) <= _LONGEST_CELL else f"{text[: _LONGEST_CELL - 1]}…"
+
+
+def table_row(row: Row, audit: Audit) -> list[str]:
+    longest = max(row.kernels, key=lambda kernel: kernel.gpu_us).name
+    return [
+        cut(row.operator), row.shapes, row.dtype, f"{row.calls:,}", words.duration(row.gpu_us),
+        share(row.gpu_us, audit), f"{CORES[row.verdict]} ({row.evidence})", cut(short_name(longest)),
+        ", ".join(f.id for f in row.findings),
+    ]  # fmt: skip
+
+
+def sections(audit: Audit) -> dict[str, list[Row]]:
+    titles = {True: "Could use Tensor Cores", None: "Kernels of unknown purpose", False: "Never could"}
+    parts = {
+        title: [row for row in audit.rows if row.could_use is key and row.kernels] for key, title in titles.items()
+    }
+    return {f"{title}: {share(sum(r.gpu_us for r in rows), audit)}": rows for title, rows in parts.items() if rows}
+
+
+def gain(finding: AuditFinding, audit: Audit) -> str:
+    def amount(microseconds: float) -> str:
+        return f"{words.duration(microseconds)} ({share(microseconds, audit)})"
+
+    if not audit.gpu_us:
+        return ""
+    if not finding.is_mendable:
+        return f"Concerns {amount(finding.gpu_us)}; {'the fix did not help' if finding.measured else 'no mistake'}."
+    if not finding.saved_us:
+        return f"Concerns {amount(finding.unmeasured_us)}; the saving was not measured."
+    more = f", and concerns {amount(finding.unmeasured_us)} more, unmeasured" * bool(finding.unmeasured_us)
+    return f"Would save {amount(finding.saved_us)}{more}."
+
+
+def where(finding: AuditFinding) -> str:
+    row, others = finding.suspects[0].row, len(finding.suspects) - 1
+    return f"In {label(row)}{f', and {others} more' if others else ''}." if row.operator else ""
+
+
+def measured(finding: AuditFinding) -> str | None:
+    fix = finding.measured
+    return f"{words.fix_summary(fix)} {words.origin(fix.before)}, for one such call alone." if fix else None
+
+
+def explained(explanation: Explanation) -> tuple[words.Tone, str]:
+    if not explanation.recognised:
+        return "neutral", "This text is not recognised."
+    if explanation.message:
+        return "neutral", f"{explanation.message.name}: this message does not give its cause."
+    if explanation.status != "ran":
+        return "bad", f"{explanation.findings[0].title}."
+    if not explanation.kernels:
+        return "slow", f"{explanation.findings[0].title}."
+    count, total = sum(kernel.verdict == "tensor-cores" for kernel in explanation.kernels), len(explanation.kernels)
+    tone: words.Tone = "good" if count and not explanation.findings else "slow" if explanation.findings else "neutral"
+    if total == 1:
+        return (
+            tone,
+            f"By its name, this kernel runs on {CORES[explanation.verdict].replace('unknown', 'unknown cores')}.",
+        )
+    return tone, f"By their names, {count} of {total} kernels use Tensor Cores."
+
+
+def timed_share(explanation: Explanation) -> list[str]:
+    if not explanation.gpu_us:
+        return []
+    on_tensor = sum(kernel.gpu_us or 0 for kernel in explanation.kernels if kernel.verdict == "tensor-cores")
+    return [f"They take {on_tensor / explanation.gpu_us:.1%} of the {words.duration(explanation.gpu_us)} listed."]

@@ -1,0 +1,74 @@
+"""A box to upload a trace to, and one to paste text into."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets as widgets
+
+from tcwork.auditing.auditor import audit
+from tcwork.auditing.report import Audit
+from tcwork.errors import TcworkError
+from tcwork.pasted.explanation import explain
+from tcwork.ui import cards
+from tcwork.ui.audit_view import audit_bundles
+from tcwork.ui.explanation_view import explanation_html
+
+_UPLOAD_NOTE = "Jupyter takes uploads of up to 10 MB. Gzip a larger trace, or give its path to `tc.audit`."
+
+
+class TraceBox(widgets.VBox):
+    def __init__(self) -> None:
+        self.upload = widgets.FileUpload(accept=".json,.gz", description="Upload a trace", layout={"width": "auto"})
+        self.result: Audit | None = None
+        self._note, self._output = widgets.HTML(), widgets.Output()
+        self._say(cards.soft(_UPLOAD_NOTE))
+        self.upload.observe(self._on_upload, "value")
+        super().__init__([widgets.HBox([self.upload]), self._note, self._output])
+        self.add_class("tcw").add_class("tcw-box")
+
+    def __repr__(self) -> str:
+        return "<a box to upload a profiler trace to>"
+
+    def _on_upload(self, change: dict[str, Any]) -> None:
+        # ipywidgets 7 gives a dict of files, and 8 a tuple.
+        files = list(change["new"].values() if isinstance(change["new"], dict) else change["new"])
+        if files:
+            self.result, self._output.outputs = None, ()
+            self._say(cards.soft("Reading…"))
+            self._say(_guarded(lambda: self._show(bytes(files[-1]["content"]))))
+
+    def _show(self, content: bytes) -> str:
+        self.result = audit(content)
+        bundles = audit_bundles(self.result)
+        self._output.outputs = tuple({"output_type": "display_data", "data": b, "metadata": {}} for b in bundles)
+        return ""
+
+    def _say(self, html: str) -> None:
+        self._note.value = cards.stylesheet("cards", "course") + html
+
+
+class PasteBox(widgets.VBox):
+    def __init__(self) -> None:
+        placeholder = "Paste a traceback, a cuDNN log, kernel names or a profiler table"
+        self.text = widgets.Textarea(placeholder=placeholder, rows=5, layout={"width": "98%"})
+        self.answer = widgets.HTML(cards.stylesheet("cards", "course"))
+        self.text.observe(lambda _: self._explain(), "value")
+        super().__init__([self.text, self.answer])
+        self.add_class("tcw").add_class("tcw-box")
+
+    def __repr__(self) -> str:
+        return "<a box to paste an error or kernel names into>"
+
+    def _explain(self) -> None:
+        text = self.text.value
+        html = _guarded(lambda: explanation_html(explain(text))) if text.strip() else ""
+        self.answer.value = cards.stylesheet("cards", "course") + html
+
+
+def _guarded(work: Callable[[], str]) -> str:
+    try:
+        return work()
+    except Exception as error:  # it would otherwise vanish into a log
+        return cards.note("bad", str(error) if isinstance(error, TcworkError) else repr(error), "✕")

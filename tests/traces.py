@@ -1,0 +1,57 @@
+"""Builds small profiler traces for the tests."""
+
+import json
+
+CARDS = {
+    "V100": ("Tesla V100-SXM2-16GB", 7, 0),
+    "GTX 1650": ("NVIDIA GeForce GTX 1650", 7, 5),
+    "A100": ("NVIDIA A100-SXM4-80GB", 8, 0),
+    "H100": ("NVIDIA H100 80GB HBM3", 9, 0),
+    "B200": ("NVIDIA B200", 10, 0),
+}
+SGEMM = "ampere_sgemm_128x64_nn"
+FAST = "ampere_fp16_s16816gemm_fp16_128x128_ldg8_f2f_stages_32x5_nn"
+NARROW = "void cutlass::Kernel2<cutlass_75_tensorop_f16_s1688gemm_f16_256x128_nn_align1>(Params)"
+RELU = "void at::native::vectorized_elementwise_kernel<4, at::native::Relu<float>>(int)"
+TRANSPOSE = "void cudnn::ops::nchwToNhwcKernel<__half, __half, float>(int)"
+FPROP = "sm80_xmma_fprop_implicit_gemm_f16f16_f16f32_f32_nhwckrsc_nhwc_tilesize128x128x32_tensor16x8x16_kernel"
+
+
+def op(name, *inside, dims=None, dtype="c10::Half", strides=None, values=None):
+    """`inside` holds operators, and kernels as (name, microseconds)."""
+    args = {"Input Dims": dims, "Input type": dims and [dtype] * len(dims), "Input Strides": strides}
+    return {
+        "name": name,
+        "inside": inside,
+        "args": {k: v for k, v in (args | {"Concrete Inputs": values}).items() if v},
+    }
+
+
+def mm(kernel, m=4096, n=4096, k=4096, us=1000, strides=None, **more):
+    return op("aten::mm", (kernel, us), dims=[[m, k], [k, n]], strides=strides or [[k, 1], [n, 1]], **more)
+
+
+def trace(*items, card="A100", is_old=False, **top):
+    events, clock = [], iter(range(0, 10**9, 10))
+    operator, runtime, kernel = ("Operator", "Runtime", "Kernel") if is_old else ("cpu_op", "cuda_runtime", "kernel")
+    host = {"ph": "X", "pid": 7, "tid": "7" if is_old else 7}
+
+    def add(item):
+        start = next(clock)
+        if isinstance(item, tuple):
+            link = {"correlation": start, "device": 0}
+            events.append(host | {"cat": runtime, "name": "cudaLaunchKernel", "ts": start, "dur": 4, "args": link})
+            events.append({"ph": "X", "cat": kernel, "name": item[0], "ts": start + 99, "dur": item[1], "args": link})
+            return
+        for inner in item["inside"]:
+            add(inner)
+        events.append(host | {"cat": operator, "name": item["name"], "ts": start, "dur": next(clock) - start})
+        events[-1]["args"] = item["args"]
+
+    for item in items:
+        add(item)
+    if card:
+        name, major, minor = CARDS.get(card, (card, 8, 0))
+        described = {"major": major, "minor": minor} if is_old else {"computeMajor": major, "computeMinor": minor}
+        top["computeProperties" if is_old else "deviceProperties"] = [{"id": 0, "name": name, **described}]
+    return json.dumps(top | {"traceEvents": events}, indent=1, ensure_ascii=False).encode()
