@@ -6,7 +6,7 @@ from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any
 
 from tcwork.errors import BadInput, TcworkError
-from tcwork.experiments import Attention, Conv, Experiment, GraphMatmul, Matmul, Wmma
+from tcwork.experiments import Attention, Conv, Experiment, Gemm, GraphMatmul, Matmul, Wmma
 from tcwork.experiments.presets import PRESETS
 from tcwork.result import Result
 from tcwork.runner import compare, run, sweep
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from tcwork.ui.panel import Playground
 
 __all__ = [
-    "PRESETS", "Attention", "BadInput", "Conv", "Experiment", "GraphMatmul", "Matmul", "Result", "TcworkError",
-    "Wmma", "assert_tensor_cores", "audit", "compare", "explain", "playground", "run", "sweep",
+    "PRESETS", "Attention", "BadInput", "Conv", "Experiment", "Gemm", "GraphMatmul", "Matmul", "Result",
+    "TcworkError", "Wmma", "assert_tensor_cores", "audit", "compare", "explain", "playground", "run", "sweep",
 ]  # fmt: skip
 
 

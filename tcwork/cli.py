@@ -74,7 +74,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     record.set_defaults(command=_record)
 
-    commands.add_parser("bench", help="measure tcwork's own speed").set_defaults(command=_bench)
+    bench = commands.add_parser("bench", help="measure the kernel ladder, and tcwork's own speed")
+    bench.add_argument("--ladder", action="store_true", help="only the ladder")
+    bench.set_defaults(command=_bench)
     return parser
 
 
@@ -155,9 +157,9 @@ def _record(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _bench(_: argparse.Namespace) -> int:
-    from tcwork.bench import figures
+def _bench(arguments: argparse.Namespace) -> int:
+    from tcwork.bench import figures, ladder
 
-    for figure in figures():
+    for figure in ladder() if arguments.ladder else figures():
         print(figure, flush=True)
     return 0

@@ -22,6 +22,7 @@ LESSONS = (
     Lesson("06-shapes.ipynb", "Shapes and addresses"),
     Lesson("07-precision.ipynb", "Precision"),
     Lesson("08-audit.ipynb", "Audit your own model"),
+    Lesson("09-gemm-ladder.ipynb", "From one tile to cuBLAS speed"),
 )
 
 

@@ -77,11 +77,13 @@ class Measurement:
     library_calls: tuple[str, ...] = ()
     matrix_opcodes: tuple[str, ...] | None = None  # in our own kernel's SASS; None if not read
     source_hash: str | None = None
+    resources: dict[str, int] | None = None  # of a rung's kernel: registers a thread, shared_bytes and threads a block
+    profile: dict[str, float] | None = None  # of a rung's kernel, from the hardware counters
 
     def with_counters(self, counted: dict[str, bool]) -> Measurement:
         """The same run with these counter readings, by kernel name, and no others."""
         kernels = (dataclasses.replace(k, counted_matrix_math=counted.get(k.name)) for k in self.kernels)
-        return dataclasses.replace(self, kernels=tuple(kernels))
+        return dataclasses.replace(self, kernels=tuple(kernels), profile=self.profile if counted else None)
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -19,7 +19,7 @@ from tcwork.errors import BadInput
 from tcwork.experiments import Experiment
 from tcwork.experiments.workbook import workbook_experiments
 from tcwork.measurement import Device, Measurement, Reading
-from tcwork.programs.probes import Probe
+from tcwork.programs.probes import PROBES, Probe
 from tcwork.recordings import Recording
 from tcwork.result import candidates, run_on
 from tcwork.sources import Live, Replay, imposed
@@ -65,6 +65,8 @@ def record(source: Live, folder: Path, experiments: Iterable[Experiment], notebo
     try:
         if notebooks:
             network.record_traces(recording.path)
+            for probe in PROBES.values():
+                recorder.probe(probe)
         with imposed(recorder):
             for notebook in notebooks:
                 rehearse(notebook)

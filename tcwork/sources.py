@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Literal
 
 from tcwork.errors import BadInput, TcworkError
-from tcwork.experiments import Experiment
+from tcwork.experiments import Experiment, Gemm
 from tcwork.experiments.base import Key
 from tcwork.gpu.client import Worker
-from tcwork.kernels import kernel_source
+from tcwork.kernels import compiled_arch, kernel_source
 from tcwork.kernels.toolchain import CompileError, ToolchainMissing, matrix_opcodes
 from tcwork.machine import find_gpu
 from tcwork.measurement import Device, Measurement, Reading
@@ -58,9 +58,15 @@ class Live:
                 self._counted |= {(measurement.source_hash, name): value for name, value in counted.items()}
                 measurement = self._with_known_counters(measurement)
                 yield measurement
+        if isinstance(experiment, Gemm) and all(k.counted_matrix_math is not None for k in measurement.kernels):
+            profile = self.worker.profile(experiment)
+            measurement = dataclasses.replace(
+                measurement, profile=None if isinstance(profile, str) else profile or None
+            )
+            yield measurement
         if own_code := kernel_source(experiment):
             with suppress(ToolchainMissing, CompileError):  # weaker evidence then stands
-                opcodes = matrix_opcodes(own_code, measurement.device.arch)
+                opcodes = matrix_opcodes(own_code, compiled_arch(experiment, measurement.device.arch))
                 yield dataclasses.replace(measurement, matrix_opcodes=opcodes)
 
     def probe(self, probe: Probe) -> Reading:

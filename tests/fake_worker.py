@@ -36,6 +36,8 @@ def start():
         if mischief == LACKS_A_PACKAGE:
             raise ImportError("No module named 'cupy'")
         measurement = recording.get(from_dict(request["experiment"]))
+        if request["ask"] == "profile":
+            return {"counted": measurement.profile}
         if request["ask"] == "count":
             if os.environ.get("FAKE_DENIED"):
                 return {"denied": "CUPTI_ERROR_INSUFFICIENT_PRIVILEGES"}

@@ -3,6 +3,7 @@
 import dataclasses
 
 from tcwork.diagnosis import cards
+from tcwork.experiments.gemm import RUNGS
 from tcwork.measurement import Kernel, Measurement
 from tcwork.sources import replay_source
 
@@ -34,11 +35,13 @@ class OlderCard:
         numbers = recorded or Measurement("ran", self._device, correct=True, error=1e-7, tolerance=1e-5)
         return dataclasses.replace(
             numbers, device=self._device, kernels=(Kernel(name, time),), gpu_us=time, quartiles_us=(time, time),
-            wall_us=time + 10, matrix_opcodes=None,
+            wall_us=time + 10, matrix_opcodes=None, profile=None,
         )  # fmt: skip
 
     def _refuses(self, experiment):
         fields = experiment.active_fields()
+        if experiment.kind == "gemm":
+            return not RUNGS[experiment.rung].runs_on(self._device.capability)
         if experiment.kind == "attention":
             return fields["path"] in ("chained", "sdpa") or fields.get("backend") in ("flash", "cudnn")
         is_strict = experiment.kind == "wmma" or experiment.math_dtype == "fp8" or "engine" in fields

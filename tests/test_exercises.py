@@ -10,7 +10,13 @@ import tcwork as tc
 from tcwork.course import check, progress
 from tcwork.course.exercises import EXERCISES, repairs
 
-KERNELS = {name: code.partition("\n")[2] for name, code in solutions(PATHS["05-wmma.ipynb"]).items()}
+KERNELS = {
+    name: code.partition("\n")[2]
+    for path in PATHS.values()
+    for name, code in solutions(path).items()
+    if code.startswith("%%cuda")
+}
+REPAIRED = KERNELS["repair-kernel"]
 LINEAR, RAGGED = KERNELS["linear-kernel"], KERNELS["ragged-kernel"]
 ON_PLAIN_CORES = """#include <cuda_fp16.h>
 extern "C" __global__ void matmul(const half* a, const half* b, float* c, int m, int n, int k) {
@@ -122,7 +128,7 @@ def test_without_a_gpu_no_kernel_passes(source, state, said):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["linear-kernel", "ragged-kernel"])
+@pytest.mark.parametrize("name", KERNELS)
 def test_published_kernels_pass(name):
     mark = check(name, KERNELS[name])
     assert mark, mark
@@ -142,8 +148,9 @@ def test_published_kernels_pass(name):
         ("linear-kernel", LINEAR.replace("step < k", "step < 16"), "first 16 terms"),
         ("linear-kernel", ON_PLAIN_CORES, "right, but Tensor Cores did not run"),
         ("ragged-kernel", RAGGED.replace("row + y < m && col + x < n", "col + x < n"), "wrote outside C"),
+        ("repair-kernel", REPAIRED.replace("}\n        __syncthreads();\n    }", "}\n    }"), "elements are wrong"),
     ],
-    ids=["b-transposed", "c-transposed", "only-ones", "one-step", "plain-cores", "overrun"],
+    ids=["b-transposed", "c-transposed", "only-ones", "one-step", "plain-cores", "overrun", "race"],
 )
 def test_wrong_kernels_fail_with_their_reason(name, source, said):
     mark = check(name, source)

@@ -75,6 +75,7 @@ def test_programs_run_without_tcwork(tmp_path):
         tc.Attention(path="torch", backend="efficient", mask="causal", seq=128),
         tc.Attention(mask="tensor", seq=128),
         tc.Wmma(m=100, n=60, k=30),
+        tc.Gemm(rung="padded", m=100, n=60, k=30),
     ]
 
     def run(experiment):
@@ -96,7 +97,7 @@ def test_the_notebooks_process_never_loads_torch():
 def test_doctor_finds_every_kind_working():
     checks = {check.subject: check.is_fine for check in doctor.checks()}
     assert [subject for subject, is_fine in checks.items() if not is_fine and subject != "counters"] == []
-    assert {"conv", "matmul", "graph-matmul", "attention", "wmma"} <= set(checks)
+    assert {"conv", "matmul", "graph-matmul", "attention", "wmma", "gemm"} <= set(checks)
 
 
 def test_our_constants_are_those_of_cudnns_headers():

@@ -34,7 +34,7 @@ def test_committed_notebooks_are_executed_small_and_show_on_github(path):
     notebook = json.loads(path.read_bytes())
     code = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
     assert [cell["execution_count"] for cell in code] == list(range(1, len(code) + 1))
-    outputs = [output for cell in code for output in cell["outputs"]]
+    outputs = [output for cell in code for output in cell["outputs"] if output.get("name") != "stdout"]
     assert {output["output_type"] for output in outputs} <= {"display_data", "execute_result"}
     assert all(output["data"].keys() & {"image/png", "text/html"} for output in outputs)
     assert "widgets" not in notebook["metadata"]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import math
 import re
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -66,7 +69,8 @@ def read_trace(source: Path | bytes) -> Trace:
 
 def _read(file: IO[bytes], name: str) -> Trace:
     events = _Events(name)
-    top = read_json(file, name, events.take)
+    with _collector_paused():
+        top = read_json(file, name, events.take)
     top = top if isinstance(top, dict) else {}
     if not events.count and "traceEvents" not in top:
         raise BadInput(f"{name} is JSON, but not a profiler trace: it has no traceEvents.")
@@ -80,6 +84,18 @@ def _read(file: IO[bytes], name: str) -> Trace:
     if device and re.search("AMD|Radeon|Instinct|Intel", device.name):
         raise BadInput(f"{name} is not from an NVIDIA GPU, and tcwork knows no other.")
     return Trace(device, events.launches(), events.copy_us, notes)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """It would scan all that has been kept again and again, so that time would grow faster than the file."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def printable(name: object) -> str:

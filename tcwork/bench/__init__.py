@@ -13,6 +13,7 @@ from statistics import median
 from typing import NamedTuple
 
 from tcwork.bench import browser
+from tcwork.bench.ladder_table import ladder_table
 from tcwork.errors import TcworkError
 from tcwork.experiments import KINDS, Experiment
 from tcwork.experiments.presets import INT8, PRESETS, presets_for
@@ -46,6 +47,17 @@ class Figure(NamedTuple):
 
 
 def figures() -> Iterator[Figure | str]:
+    yield from ladder()
+    yield from own_speed()
+
+
+def ladder() -> Iterator[str]:
+    source = current_source()
+    yield f"The ladder, {'live' if isinstance(source, Live) else 'as recorded'} on {source.device().name}"
+    yield ladder_table(source)
+
+
+def own_speed() -> Iterator[Figure | str]:
     source = current_source()
     yield Figure("import tcwork", _in_new_process("import tcwork"), "s", 0.3)
     yield from _recorded()
@@ -111,7 +123,7 @@ def _on_screen() -> Figure:
 def _live_latency(source: Live) -> Iterator[Figure]:
     """From each preset, changes the data type. No counter reading is reused."""
     timed, proved = [], {}
-    for kind in KINDS:
+    for kind in (name for name, kind_type in KINDS.items() if "dtype" in kind_type.specs()):
         panel = Playground(kind)
         for preset in presets_for(kind):
             other = "bf16" if preset.experiment.fields()["dtype"] == "fp16" else "fp16"

@@ -1,6 +1,6 @@
 """What the lessons are made of: predictions, pictures, checked exercises and progress."""
 
-from tcwork.course import network, predict, show
+from tcwork.course import ladder, network, predict, show
 from tcwork.course.checking import check
 
-__all__ = ["check", "network", "predict", "show"]
+__all__ = ["check", "ladder", "network", "predict", "show"]

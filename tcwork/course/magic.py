@@ -23,13 +23,14 @@ _MOST_INSTRUCTIONS, _MOST_ERRORS = 4, 4
 
 
 def cuda(line: str, cell: str) -> None:
-    """%%cuda [m=16 n=16 k=16 data=random b_layout=row_major threads=32] [arch=sm_75,sm_90] [exercise=NAME]
+    """%%cuda [m=16 n=16 k=16 data=random b_layout=row_major tile=16 threads=32]
+           [arch=sm_75,sm_90] [exercise=NAME]
 
     The cell defines
 
         extern "C" __global__ void matmul(const half* a, const half* b, float* c, int m, int n, int k)
 
-    which is launched with one block for each 16 × 16 tile of C: blockIdx.y counts down, and blockIdx.x across.
+    which is launched with one block for each square tile of C: blockIdx.y counts down, and blockIdx.x across.
     """
     try:
         _compile_and_run(parse_pairs(line), cell)

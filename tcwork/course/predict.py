@@ -24,6 +24,8 @@ _RATIOS = {
     "time": ("Faster", "About the same", "Up to 3× slower", "3 to 15× slower", "Over 15× slower"),
     "error": ("Smaller", "About the same", "Up to 3× larger", "3 to 15× larger", "Over 15× larger"),
 }
+_GAIN_EDGES = (0.97, 1.03, 1.3, 2.5)
+_GAINS = ("Slower", "Within 3%", "Up to 1.3× faster", "1.3 to 2.5× faster", "Over 2.5× faster")
 _TOO_CLOSE_TO_CALL = 1.05
 
 
@@ -106,6 +108,20 @@ def ratio(question: str, changed: Experiment, baseline: Experiment, of: Quantity
         return [_RATIOS[of][index] for index in near], f"{seen}: {_times(new / old, of)}."
 
     return Prediction(question, _RATIOS[of], lambda: compare(changed, baseline), judge)
+
+
+def gain(question: str, changed: Experiment, baseline: Experiment) -> Prediction:
+    """Like `ratio`, in the finer steps that tuning takes."""
+
+    def judge(runs: Comparison) -> Observed:
+        new, old = (_amount(result, "time") for result in runs)
+        seen = f"{words.outcome(runs[0])} against {words.outcome(runs[1])}"
+        if not (new and old):
+            return [], f"{seen.capitalize()}."
+        near = {bisect(_GAIN_EDGES, old / new * margin) for margin in (0.99, 1.01)}
+        return [_GAINS[index] for index in near], f"{seen}: {old / new:.2f} times the speed."
+
+    return Prediction(question, _GAINS, lambda: compare(changed, baseline), judge)
 
 
 def least(question: str, candidates: Mapping[str, Experiment], of: Quantity = "time") -> Prediction:

@@ -63,7 +63,8 @@ def judge(experiment: Experiment, measurement: Measurement) -> Judgement:
     if general.evidence != "name" or not cards.has_tensor_cores(measurement.device):
         return general
     if measurement.matrix_opcodes is not None:
-        return _combine("sass", [_judged(kernel, bool(measurement.matrix_opcodes)) for kernel in kernels])
+        has_matrix_math = bool(measurement.matrix_opcodes)
+        return _combine("sass", [_judged(k, has_matrix_math and not moves_data(k.name)) for k in kernels])
 
     if not _beats_plain_cores(experiment, measurement):
         return general

@@ -7,6 +7,7 @@ from tcwork.experiments.attention import Attention
 from tcwork.experiments.base import Experiment
 from tcwork.experiments.conv import Conv
 from tcwork.experiments.fields import suggestion
+from tcwork.experiments.gemm import Gemm
 from tcwork.experiments.graph_matmul import GraphMatmul
 from tcwork.experiments.matmul import Matmul
 from tcwork.experiments.own_kernel import OwnKernel
@@ -18,6 +19,7 @@ __all__ = [
     "Attention",
     "Conv",
     "Experiment",
+    "Gemm",
     "GraphMatmul",
     "Matmul",
     "OwnKernel",
@@ -26,7 +28,7 @@ __all__ = [
     "kind_named",
 ]
 
-KINDS: dict[str, type[Experiment]] = {kind.kind: kind for kind in (Conv, Matmul, GraphMatmul, Attention, Wmma)}
+KINDS: dict[str, type[Experiment]] = {kind.kind: kind for kind in (Conv, Matmul, GraphMatmul, Attention, Wmma, Gemm)}
 
 
 def kind_named(typed: object) -> type[Experiment]:

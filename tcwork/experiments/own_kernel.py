@@ -15,7 +15,7 @@ _MOST_BLOCKS = 65535  # CUDA's limit on a grid's y dimension
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class OwnKernel(Experiment):
-    """C (m × n, fp32) = A (m × k, fp16) B (k × n, fp16), with one block for each 16 × 16 tile of C."""
+    """C (m × n, fp32) = A (m × k, fp16) B (k × n, fp16), with one block for each square tile of C."""
 
     kind: ClassVar[str] = "cuda"
 
@@ -25,6 +25,7 @@ class OwnKernel(Experiment):
     m: int = size(16, "M", "Rows of A", most=TILE * _MOST_BLOCKS)
     n: int = size(16, "N", "Columns of B")
     k: int = size(16, "K", "Columns of A, and rows of B")
+    tile: int = size(TILE, "Tile", "The rows and columns of C that one block computes", least=TILE, most=256)
     threads: int = size(32, "Threads", "Threads in a block; a warp is 32", most=1024)
 
     def __repr__(self) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from tcwork.experiments import Attention, Conv, Experiment, GraphMatmul, Matmul, Wmma
+from tcwork.experiments import Attention, Conv, Experiment, Gemm, GraphMatmul, Matmul, Wmma
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,11 @@ PRESETS = (
     Preset("Half a warp", Wmma(threads=16), "tensor-cores"),
     Preset("Healthy: one tile", Wmma(), "tensor-cores"),
     Preset("Healthy: a whole matrix", Wmma(m=1000, n=600, k=300), "tensor-cores"),
+    Preset("One warp a tile", Gemm(rung="warp-tile"), "tensor-cores"),
+    Preset("The best WMMA rung", Gemm(rung="wmma"), "tensor-cores"),
+    Preset("The best wgmma rung", Gemm(rung="wgmma"), "tensor-cores"),
+    Preset("The same, at sizes that it must pad", Gemm(rung="wgmma", m=3000, n=5000, k=1000), "tensor-cores"),
+    Preset("Healthy: cuBLAS", Gemm(), "tensor-cores"),
 )
 
 

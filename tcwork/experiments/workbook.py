@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from tcwork.errors import BadInput
-from tcwork.experiments import Attention, Conv, Experiment, GraphMatmul, Wmma
+from tcwork.experiments import Attention, Conv, Experiment, Gemm, GraphMatmul, Wmma
 from tcwork.experiments.fields import Value
+from tcwork.experiments.gemm import BENCH_SHAPES, RUNGS
 from tcwork.experiments.presets import CHAINED, INT8, INT8X32, PRESETS, SMALL_COMPLEX, THIN_K
 
 _CHANNELS = (3, 4, 8, 12, 16, 20, 32, 48, 64, *range(96, 161, 4), 127, 130, 256)
@@ -33,6 +34,7 @@ SIZE_STEPS: dict[str, dict[str, Sequence[int]]] = {
         "batch": (1, 4), "heads": (1, 8), "seq": (10, 64, 512, 513, 1024), "head_dim": (32, 60, 64, 128),
         "alignment": (2, 4, 16), "pad_to": (1, 8),
     },
+    "gemm": dict.fromkeys("mnk", (256, 1024, 4096, 4097, 8192)),
     "wmma": {
         "m": _TILE_COUNTS, "n": _TILE_COUNTS, "k": _TILE_COUNTS, "ldm": (0, 16, 17, 18, 20, 24, 32, 305, 320),
         "offset": (0, 1, 2, 16), "threads": (16, 32, 48, 64, 128, 256),
@@ -45,6 +47,7 @@ def workbook_experiments() -> Iterator[Experiment]:
     starts = [preset.experiment for preset in PRESETS]
     yield from starts
     yield from _forum_cases()
+    yield from (Gemm(rung=rung, m=m, n=n, k=k) for m, n, k in BENCH_SHAPES for rung in RUNGS)
     for start in starts:
         yield from single_changes(start)
     # A deliberate misuse of the hardware is not multiplied: each crash costs a new worker.

@@ -114,9 +114,16 @@ class Worker:
 
     def count(self, experiment: Experiment) -> dict[str, bool] | str:
         """Whether each kernel ran matrix instructions, or why the counters cannot be read."""
+        return self._read_counters("count", experiment)
+
+    def profile(self, experiment: Experiment) -> dict[str, float] | str:
+        """The counters that explain its speed, or why they cannot be read."""
+        return self._read_counters("profile", experiment)
+
+    def _read_counters(self, ask: str, experiment: Experiment) -> dict[str, Any] | str:
         with self._lock:
             try:
-                reply = self._ask_about("count", experiment)
+                reply = self._ask_about(ask, experiment)
             except WorkerLost as lost:
                 return str(lost)
             return str(reply["denied"]) if "denied" in reply else dict(reply["counted"])

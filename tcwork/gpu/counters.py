@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Iterable
 from ctypes import (
     POINTER,
     addressof,
@@ -25,7 +26,13 @@ from tcwork.gpu.timer import Call
 _TENSOR_PIPE = "sm__inst_executed_pipe_tensor"
 # Each metric that the chip has, with its sign. On A100 and H100 the tensor pipe also runs HFMA2.MMA,
 # a plain multiply-add that even GELU uses. Blackwell's tcgen05 instructions have a pipe of their own.
-_SIGNS = {_TENSOR_PIPE: 1, f"{_TENSOR_PIPE}_op_hmma_type_hfma2": -1, "sm__inst_executed_pipe_tc": 1}
+_SIGNS = {f"{_TENSOR_PIPE}.sum": 1, f"{_TENSOR_PIPE}_op_hmma_type_hfma2.sum": -1, "sm__inst_executed_pipe_tc.sum": 1}
+PROFILE = {
+    "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed": "tensor_active",
+    "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum": "bank_conflicts",
+    "lts__t_bytes.sum": "l2_bytes",
+    "dram__bytes.sum": "memory_bytes",
+}
 _RANGE_PROFILER, _COUNTER_METRICS, _RANGE_PER_KERNEL, _KERNEL_REPLAY = 0, 0, 1, 2
 
 
@@ -56,9 +63,9 @@ def match_counts(names: list[str], counts: list[float]) -> dict[str, bool]:
 
 
 class Counters:
-    """Raises CuptiError where the driver keeps the counters for administrators."""
+    """Reads those of the metrics that this chip has. Raises CuptiError where the driver keeps them to itself."""
 
-    def __init__(self) -> None:
+    def __init__(self, metrics: Iterable[str] = tuple(_SIGNS)) -> None:
         self._context = c_void_p()
         ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(self._context))
         _invoke("ProfilerInitialize")
@@ -71,8 +78,8 @@ class Counters:
         available = {name.decode() for name in found.names[: found.count]}
         if _TENSOR_PIPE not in available:
             raise CuptiError(f"This chip has no counter {_TENSOR_PIPE}.")
-        self._signs = {name: sign for name, sign in _SIGNS.items() if name in available}
-        self._names = (c_char_p * len(self._signs))(*(f"{name}.sum".encode() for name in self._signs))
+        self._wanted = [metric for metric in metrics if metric.partition(".")[0] in available]
+        self._names = (c_char_p * len(self._wanted))(*(metric.encode() for metric in self._wanted))
         self._metrics = {"names": _at(self._names), "count": c_size_t(len(self._names))}
 
         _invoke("ProfilerHostConfigAddMetrics", host=self._host, **self._metrics)
@@ -94,17 +101,20 @@ class Counters:
 
     def matrix_instructions(self, call: Call, most_kernels: int) -> list[float]:
         """One count for each kernel that `call` launches, in order."""
+        return [sum(_SIGNS[metric] * value for metric, value in row.items()) for row in self.read(call, most_kernels)]
+
+    def read(self, call: Call, most_kernels: int) -> list[dict[str, float]]:
         data = self._profile(call, most_kernels)
         image = {"image": _at(data), "length": c_size_t(len(data))}
-        counts = []
+        rows = []
         for index in range(_invoke("RangeProfilerGetCounterDataInfo", **image, ranges=c_size_t()).ranges):
-            values = (c_double * len(self._signs))()
+            values = (c_double * len(self._wanted))()
             _invoke(
                 "ProfilerHostEvaluateToGpuValues",
                 host=self._host, **image, index=c_size_t(index), **self._metrics, values=_at(values),
             )  # fmt: skip
-            counts.append(sum(sign * value for sign, value in zip(self._signs.values(), values, strict=True)))
-        return counts
+            rows.append(dict(zip(self._wanted, values, strict=True)))
+        return rows
 
     def _profile(self, call: Call, ranges: int) -> Any:
         torch.cuda.synchronize()

@@ -37,6 +37,7 @@ class Job:
     terms: int = 0  # products of unit size in each output, where outputs are plain sums
     unpack: Callable[[Any], torch.Tensor] = lambda output: output  # to the reference's shape
     explain: Callable[[], str | None] = lambda: None  # what is wrong with the last output
+    resources: dict[str, int] | None = None  # of our own kernel
 
 
 def require_memory(needed: int) -> None:

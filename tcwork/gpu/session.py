@@ -6,7 +6,11 @@ import ctypes
 import dataclasses
 import gc
 import importlib.metadata
+import math
+import statistics
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,7 +20,7 @@ from tcwork.experiments import Experiment
 from tcwork.gpu import runners
 from tcwork.gpu.activity import DEVICE_COPY, ActivityRecorder
 from tcwork.gpu.checker import check
-from tcwork.gpu.counters import Counters, match_counts
+from tcwork.gpu.counters import PROFILE, Counters, match_counts
 from tcwork.gpu.job import Job, Journal, Refusal
 from tcwork.gpu.runners.standalone import refusals
 from tcwork.gpu.timer import time_call
@@ -34,7 +38,6 @@ class Session:
         torch.ones(8, 8, device="cuda").double().square().sum().item()  # creates the context
         self.device = _describe_device()
         self._activity = ActivityRecorder()
-        self._counters: Counters | None = None
         self._last: tuple[Experiment, Job] | None = None
         # Collecting after each run frees its buffers; without this it would scan all of torch too.
         gc.freeze()
@@ -53,6 +56,7 @@ class Session:
                 "error": error,
                 "tolerance": job.tolerance,
                 "reason": mistake,
+                "resources": job.resources,
             }
         except Exception as problem:
             if fault := context_fault():
@@ -72,27 +76,57 @@ class Session:
 
     def count(self, experiment: Experiment) -> dict[str, bool]:
         """Whether each kernel ran matrix instructions. Empty if the counters and the kernels do not line up."""
-        try:
-            job = self._last[1] if self._last and self._last[0] == experiment else self._prepare(experiment, Journal())
-        except Refusal:  # another experiment ran in between, and now the memory is gone
+        if (job := self._job_of(experiment)) is None:
             return {}
         launched = [name for name, _ in self._activity.capture(job.call)]
         names = [name for name in launched if name != DEVICE_COPY]
         if len(names) > _MOST_COUNTED_LAUNCHES:
             return {}
-        self._counters = self._counters or Counters()
-        counted = match_counts(names, self._counters.matrix_instructions(job.call, len(names) + 1))
+        counted = match_counts(names, _counters().matrix_instructions(job.call, len(names) + 1))
         return counted and counted | {name: False for name in launched if name == DEVICE_COPY}
+
+    def profile(self, experiment: Experiment) -> dict[str, float]:
+        """The counters that explain the speed of the longest kernel. Empty if they do not line up with the kernels."""
+        if (job := self._job_of(experiment)) is None:
+            return {}
+        times = [gpu_us for name, gpu_us in self._activity.capture(job.call) if name != DEVICE_COPY]
+        rows = _counters(tuple(PROFILE)).read(job.call, len(times) + 1)
+        longest = rows[times.index(max(times))] if len(rows) == len(times) else {}
+        return {PROFILE[metric]: round(value, 1) for metric, value in longest.items() if math.isfinite(value)}
+
+    def race(self, baseline: Experiment, rivals: Sequence[Experiment], rounds: int) -> list[list[float] | None]:
+        """For each rival, its median time and the baseline's, taken turn about. None if it is refused."""
+
+        def time_of(job: Job) -> float:
+            return time_call(job.call, torch.cuda.synchronize, self._activity.capture).gpu_us
+
+        def against_baseline(rival: Experiment) -> list[float] | None:
+            job = self._job_of(rival)
+            if job is None:
+                return None
+            if not check(job)[0]:
+                raise TcworkError(f"{rival} gives wrong numbers, so it is not timed.")
+            turns = [(time_of(job), time_of(reference)) for _ in range(rounds)]
+            return [statistics.median(times) for times in zip(*turns, strict=True)]
+
+        reference = self._prepare(baseline, Journal())
+        return [against_baseline(rival) for rival in rivals]
 
     def probe(self, name: str) -> dict[str, Any]:
         runners.reset_flags()
-        variables: dict[str, Any] = {}
+        variables: dict[str, Any] = {"race": self.race}
         try:
             with refusals("probe"):
                 exec(compile(PROBES[name].text, "<probe>", "exec"), variables)
         except Refusal as refusal:
             raise TcworkError(f"The {name} probe does not run here: {refusal.reason}") from None
         return dict(variables["readings"])
+
+    def _job_of(self, experiment: Experiment) -> Job | None:
+        try:
+            return self._last[1] if self._last and self._last[0] == experiment else self._prepare(experiment, Journal())
+        except Refusal:  # perhaps another experiment ran in between, and now the memory is gone
+            return None
 
     def _prepare(self, experiment: Experiment, journal: Journal) -> Job:
         self._last = None
@@ -102,6 +136,9 @@ class Session:
         job = runners.prepare(experiment, journal)
         self._last = experiment, job
         return job
+
+
+_counters = cache(Counters)
 
 
 def context_fault() -> str | None:

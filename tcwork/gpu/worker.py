@@ -68,7 +68,7 @@ def _start_session() -> Callable[[Message], Message]:
             measurement = session.measure(experiment)
             return {"measurement": measurement.to_dict(), "fatal": measurement.status == "crashed"}
         try:
-            return {"counted": session.count(experiment)}
+            return {"counted": session.count(experiment) if request["ask"] == "count" else session.profile(experiment)}
         except CuptiError as error:
             return {"denied": str(error), "fatal": bool(context_fault())}
 

@@ -4,7 +4,8 @@ import hashlib
 from functools import cache
 from pathlib import Path
 
-from tcwork.experiments import Experiment, OwnKernel, Wmma
+from tcwork.experiments import Experiment, Gemm, OwnKernel, Wmma
+from tcwork.experiments.gemm import RUNGS
 
 CELL, SIGNATURE_CHECK = "cell", "signature"  # the file names in the compiler's messages about a learner's kernel
 
@@ -27,6 +28,29 @@ def wmma_source(wmma: Wmma) -> str:
     return "\n".join([*defines, "", read_source("wmma_matmul.cu")])
 
 
+def rung_text(rung: str) -> str:
+    """Without the headers that rungs share."""
+    return read_source(f"ladder/{rung}.cu")
+
+
+def rung_kernel(rung: str) -> str:
+    return f"gemm_{RUNGS[rung].family}_{rung.replace('-', '_')}"
+
+
+def rung_source(rung: str) -> str:
+    """The kernel gets a name of its own, for profilers, and its launch geometry is left where the host can read it."""
+    family, least_sm = RUNGS[rung].family, RUNGS[rung].least_sm
+    headers = {"wmma": family == "wmma", "ampere": least_sm == 80, "hopper": family == "wgmma"}
+    parts = [read_source(f"ladder/{name}.cuh") for name, is_needed in headers.items() if is_needed]
+    geometry = "__device__ int geometry[] = {BM, BN, THREADS, SHARED_BYTES};\n"
+    return "\n".join([*parts, f"#define gemm {rung_kernel(rung)}\n", rung_text(rung), geometry])
+
+
+def compiled_arch(experiment: Experiment, arch: str) -> str:
+    """wgmma exists only in the variant of sm_90 that no later card runs."""
+    return "sm_90a" if isinstance(experiment, Gemm) and RUNGS[experiment.rung].family == "wgmma" else arch
+
+
 def own_source(own: OwnKernel) -> str:
     """Numbered as in the learner's cell, whose first line is the magic."""
     return f'#line 2 "{CELL}"\n{own.source}\n\n#line 1 "{SIGNATURE_CHECK}"\n{read_source("signature_check.cu")}'
@@ -39,6 +63,8 @@ def kernel_source(experiment: Experiment) -> str | None:
             return wmma_source(experiment)
         case OwnKernel():
             return own_source(experiment)
+        case Gemm() if experiment.rung != "cublas":
+            return rung_source(experiment.rung)
     return None
 
 
@@ -53,4 +79,4 @@ def digest(source: str) -> str:
 
 @cache
 def read_source(name: str) -> str:
-    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+    return (Path(__file__).parent / name).read_text(encoding="utf-8")

@@ -13,7 +13,7 @@ _MICROSECONDS = {"ns": 1e-3, "us": 1.0, "µs": 1.0, "μs": 1.0, "ms": 1e3, "s": 
 _TIME = re.compile(r"(\d+(?:[.,]\d+)?) ?(ns|[uµμ]s|ms|s)")
 _CELL = re.compile(r'"([^"]*)"?|((?:(?!\s\s)[^"|\t;])+)')
 _FIGURES = re.compile(r"(?:GPU activities:)?(?:[\s,]*\d[\d.,]*(?: ?(?:%|ns|[uµμ]s|ms|s))?(?=[\s,]|$))*[\s,]*")
-_CXX = re.compile(r"void [\w(]|std::enable_if<|_Z[N\d]\w|\w+::[\w:(]|\w+<[^=]")
+_CXX = re.compile(r"void [\w(]|std::enable_if<|_Z[N\d]\w|[\w:]+<[^=]")
 _HOST = re.compile(r"aten::|autograd::|torch::|c10d?::|cu(?:da)?[A-Z]|cudnn[A-Z]|cublas[A-Z]|CU\w+_|Mem(?:cpy|set) ")
 # Enough to be taken out of the middle of a sentence.
 _UNMISTAKABLE = re.compile(
@@ -86,10 +86,12 @@ def _is_kernel(name: str, is_row: bool) -> bool:
     own = own_name(name)
     if "=" in re.sub(r"<.*", "", name) or "." in own:
         return False  # an assignment, or Python
+    if re.search(r"Desc\b|^nvcuda::", name):
+        return False  # a check in cuDNN's log, or a compiler's complaint
     if _CXX.match(name) or (re.search(r"[kK]ernel\w*$", own) and own.lower() not in ("kernel", "kernels")):
-        return not name.startswith("nvcuda::")
-    is_compound = "_" in own.strip("_") or re.search(r"[a-z][A-Z]|\d", own)
-    is_known = verdict_by_name(name) != "unknown" or (is_row and grammar.PRODUCT.search(own))
+        return True
+    is_compound = "::" in own or "_" in own.strip("_") or re.search(r"[a-z][A-Z]|\d", own)
+    is_known = verdict_by_name(name) != "unknown" or (is_row and ("::" in own or grammar.PRODUCT.search(own)))
     return bool(is_compound and is_known and not own.isupper())
 
 

@@ -6,7 +6,8 @@ import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
-from tcwork.kernels import digest, read_source
+from tcwork.experiments.gemm import BENCH_SHAPES, RUNGS
+from tcwork.kernels import digest, read_source, rung_source
 from tcwork.programs.wmma import header_search
 
 
@@ -97,4 +98,20 @@ NETWORK_FIXES = ("channels-last", "padded-vocabulary", "fused-attention", "tf32"
 _CHOICES = [list(fixes) for count in (0, 1, 2, 4) for fixes in itertools.combinations(NETWORK_FIXES, count)]
 STEPS = Probe("steps", f"{NETWORK_SOURCE}\n\nreadings = time_and_compare({_CHOICES})\n")
 
-PROBES = {probe.name: probe for probe in (STOPWATCH, LANES, STEPS)}
+OUR_RUNGS = [rung for rung in RUNGS if rung != "cublas"]
+
+
+def _ladder(m: int, n: int, k: int) -> Probe:
+    """Every rung against cuBLAS, turn about. The worker supplies `race`."""
+    text = f"""\
+# Rungs: {digest("".join(map(rung_source, OUR_RUNGS)))}
+from tcwork import Gemm
+
+cublas, rungs = Gemm(m={m}, n={n}, k={k}), {OUR_RUNGS}
+readings = dict(zip(rungs, race(cublas, [cublas.replace(rung=rung) for rung in rungs], rounds=3)))
+"""
+    return Probe(f"ladder-{m}x{n}x{k}", text)
+
+
+LADDERS = {shape: _ladder(*shape) for shape in BENCH_SHAPES}
+PROBES = {probe.name: probe for probe in (STOPWATCH, LANES, STEPS, *LADDERS.values())}

@@ -193,7 +193,23 @@ def _round_tf32(to_tf32: Answer) -> Iterator[str]:
             yield f"The nearest TF32 value to {x!r} is {nearest!r}; you say {given!r}."
 
 
+def _conflict_ways(ways: Answer) -> Iterator[str]:
+    for pitch in (64, 72, 32, 40, 16, 48, 128, 8, 96):
+        banks = [row * pitch // 2 % 32 for row in range(8)]
+        if (given := ways(pitch)) != (most := max(map(banks.count, banks))):
+            yield f"With a pitch of {pitch}, the rows start in the banks {banks}, so it is {most}; you say {given}."
+
+
+def _tile_traffic(bytes_loaded: Answer) -> Iterator[str]:
+    for m, n, k, bm, bn in [(64, 64, 32, 16, 16), (512, 256, 64, 128, 128), (512, 1024, 96, 256, 64)]:
+        blocks, each = m // bm * (n // bn), 2 * (bm + bn) * k
+        if (given := bytes_loaded(m, n, k, bm, bn)) != blocks * each:
+            yield f"`bytes_loaded{m, n, k, bm, bn}`: {blocks} blocks load {each:,} bytes each; you say {given:,}."
+
+
 EXERCISES = [
+    FunctionTask("tile-traffic", "09.1", "Count the bytes", _tile_traffic, "Right for square and oblong tiles."),
+    FunctionTask("conflict-ways", "09.2", "Count the conflicts", _conflict_ways, "Right for every pitch tried."),
     KernelNames("kernel-names", "00.2", "Read kernel names"),
     FunctionTask("fair-timer", "00.3", "Write a fair timer", _fair_timer, "It warms up, and waits at both ends."),
     FunctionTask(

@@ -9,7 +9,7 @@ from typing import ClassVar
 from tcwork.course.compiling import compile_kernel
 from tcwork.course.exercises.exercise import UNATTEMPTED, Exercise, Mark
 from tcwork.diagnosis import cards
-from tcwork.experiments import OwnKernel
+from tcwork.experiments import Gemm, OwnKernel
 from tcwork.kernels.toolchain import ToolchainMissing
 from tcwork.result import Result, run_on
 from tcwork.sources import Source, current_source
@@ -22,6 +22,9 @@ GAP = "/* YOUR CODE */"
 class KernelTask(Exercise):
     shapes: Sequence[tuple[int, int, int]]
     b_layout: str = "row_major"
+    tile: int = 16
+    threads: int = 32
+    rival: Gemm | None = None  # the kernel must be faster than this, at its sizes
     needs_gpu: ClassVar[bool] = True
 
     def mark(self, answer: object) -> Mark:
@@ -46,7 +49,9 @@ class KernelTask(Exercise):
 
     def _run(self, answer: str, source: Source) -> Mark:
         for m, n, k in self.shapes:
-            kernel = OwnKernel(source=answer, m=m, n=n, k=k, b_layout=self.b_layout)
+            kernel = OwnKernel(
+                source=answer, m=m, n=n, k=k, b_layout=self.b_layout, tile=self.tile, threads=self.threads
+            )
             result, shape = run_on(kernel, source), f"M = {m}, N = {n}, K = {k}"
             if not result.correct:
                 is_hidden = result.status == "ran" and run_on(kernel.replace(data="ones"), source).correct
@@ -56,15 +61,26 @@ class KernelTask(Exercise):
                 return Mark("wrong", f"At {shape} the numbers are right, but Tensor Cores did not run.")
             if result.verdict == "unknown":
                 return Mark("untested", "The numbers are right, but the evidence does not say on which cores.")
-        origin = words.origin(result)
-        return Mark("solved", f"Right numbers on Tensor Cores, at {len(self.shapes)} shapes. {origin}.", origin)
+        origin, said = words.origin(result), f"Right numbers on Tensor Cores, at {len(self.shapes)} shapes"
+        if self.rival:
+            theirs = run_on(self.rival, source)
+            said += f"; {words.outcome(result)} at the last, against {words.outcome(theirs)} for `{self.rival.rung}`"
+            if (result.gpu_us or 0) >= (theirs.gpu_us or 0):
+                return Mark("wrong", f"{said}. {origin}.")
+        return Mark("solved", f"{said}. {origin}.", origin)
 
 
 def _fault(result: Result) -> str:
     return (result.reason if result.status == "ran" else f"{words.headline(result)[1]} {result.reason}") or ""
 
 
+_TILED_SHAPES = [(64, 64, 64), (192, 128, 320), (2048, 2048, 2048)]  # a race needs many blocks to show
 EXERCISES = [
     KernelTask("linear-kernel", "05.3", "A linear layer", [(16, 16, 16), (48, 80, 32), (96, 32, 112)], "col_major"),
     KernelTask("ragged-kernel", "05.4", "Any size at all", [(32, 48, 16), (20, 16, 16), (4, 4, 4), (37, 21, 53)]),
-]
+    KernelTask("repair-kernel", "09.3", "Repair a kernel", _TILED_SHAPES, "col_major", 64, 128),
+    KernelTask(
+        "faster-kernel", "09.4", "Speed it up", _TILED_SHAPES, "col_major", 64, 128,
+        Gemm(rung="shared", m=2048, n=2048, k=2048),
+    ),
+]  # fmt: skip

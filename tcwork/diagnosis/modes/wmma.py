@@ -90,7 +90,8 @@ def wmma_arch(seen: Observation) -> Report:
     holds_on="Every GPU.",
     reproducer=Wmma(tile="8x8x4"),
     signs=[
-        sign(_incomplete_fragment(has_its_shape=False), "That type has no fragment of that shape.", change(tile="auto")),
+        sign(_incomplete_fragment(has_its_shape=False),
+             "That type has no fragment of that shape.", change(tile="auto")),
     ],
 )  # fmt: skip
 def wmma_tile(seen: Observation) -> Report:

@@ -2,9 +2,9 @@
 
 import torch
 
-from tcwork.experiments import Attention, Conv, Experiment, GraphMatmul, Matmul, OwnKernel, Wmma
+from tcwork.experiments import Attention, Conv, Experiment, Gemm, GraphMatmul, Matmul, OwnKernel, Wmma
 from tcwork.gpu.job import Job, Journal, require_memory
-from tcwork.gpu.runners import attention, conv, graph_matmul, matmul, own_kernel, wmma
+from tcwork.gpu.runners import attention, conv, gemm, graph_matmul, matmul, own_kernel, wmma
 
 
 def prepare(experiment: Experiment, journal: Journal) -> Job:
@@ -22,6 +22,8 @@ def prepare(experiment: Experiment, journal: Journal) -> Job:
             return attention.prepare(experiment, journal)
         case Wmma():
             return wmma.prepare(experiment)
+        case Gemm():
+            return gemm.prepare(experiment)
         case OwnKernel():
             return own_kernel.prepare(experiment)
     raise TypeError(f"No runner for {experiment!r}")

@@ -40,7 +40,7 @@ def prepare(own: OwnKernel) -> Job:
     stored_b = b if own.b_layout == "row_major" else b.T
     c = Guarded(a.new_zeros((own.m, own.n), dtype=torch.float32), _UNTOUCHED)
     operands = (Guarded(a, math.nan), Guarded(stored_b, math.nan), c)
-    grid = math.ceil(own.n / TILE), math.ceil(own.m / TILE)
+    grid = math.ceil(own.n / own.tile), math.ceil(own.m / own.tile)
     sizes = np.array([own.m, own.n, own.k], np.int32)
     limit = tolerance("fp32", terms=own.k)
 

@@ -1,0 +1,112 @@
+"""Lesson 09's views of the ladder: what each rung changes, what it gains, and why."""
+
+from __future__ import annotations
+
+import difflib
+
+import plotly.graph_objects as go
+
+from tcwork.course import predict
+from tcwork.diagnosis import cards as card_facts
+from tcwork.errors import BadInput
+from tcwork.experiments.gemm import RUNGS, Gemm
+from tcwork.kernels import rung_text
+from tcwork.result import Result
+from tcwork.runner import Comparison, compare
+from tcwork.ui import cards, words
+from tcwork.ui.code import section
+from tcwork.ui.display import show_comparison, show_html
+from tcwork.ui.plot_style import INK, axis, themed
+
+_FAMILIES = {
+    "simt": ("Plain cores", "#D55E00"),
+    "wmma": ("WMMA", "#009E73"),
+    "mma": ("mma.sync", "#56B4E9"),
+    "wgmma": ("wgmma", "#0072B2"),
+    "cublas": ("cuBLAS", "#999999"),
+}
+_REWRITTEN = 0.4  # with less than this in common, the whole source reads better than a difference
+
+
+def step(rung: str) -> predict.Prediction:
+    """Shows what this rung changes in the source, and asks what that gains."""
+    below, here = _pair(rung)
+    old, new = (rung_text(gemm.rung).splitlines() for gemm in (below, here))
+    if difflib.SequenceMatcher(None, old, new).ratio() < _REWRITTEN:
+        html = section(f"{here.rung}.cu, written afresh", "\n".join(new), "cuda", "tcw-whole")
+    else:
+        lines = list(difflib.unified_diff(old, new, n=1, lineterm=""))[3:]
+        changes = "\n".join("  ⋮" if line.startswith("@@") else line for line in lines)
+        html = section(f"From {below.rung}.cu to {here.rung}.cu", changes, "diff", "tcw-whole")
+    show_html(html, f"<the source of {here.rung}>", "code")
+    return predict.gain(f"How does `{here.rung}` compare with `{below.rung}`?", here, below)
+
+
+def evidence(rung: str) -> None:
+    """This rung beside the one below: their times, their resources and their counters."""
+    show_comparison(compare({gemm.rung: gemm for gemm in _pair(rung)}), tabulate=_evidence_table)
+
+
+def overview(m: int = 4096, n: int = 4096, k: int = 4096) -> None:
+    """Every rung, against cuBLAS and the card's published peak."""
+    show_comparison(compare({rung: Gemm(rung=rung, m=m, n=n, k=k) for rung in RUNGS}), _rates, lambda _: "")
+
+
+def _pair(rung: str) -> tuple[Gemm, Gemm]:
+    here, names = Gemm(rung=rung), list(RUNGS)
+    if here.rung in (names[0], "cublas"):
+        raise BadInput(f"Choose a rung from {names[1]} to {names[-2]}; got {rung!r}.")
+    return Gemm(rung=names[names.index(here.rung) - 1]), here
+
+
+def _evidence_table(runs: Comparison) -> str:
+    columns = {
+        "registers": ("Registers", "{:.0f}", 1),
+        "shared_bytes": ("Shared memory", "{:.0f} KB", 1024),
+        "tensor_active": ("Tensor Cores busy", "{:.0f}%", 1),
+        "bank_conflicts": ("Bank conflicts", "{:.1f} million", 1e6),
+        "l2_bytes": ("Through L2", "{:.2f} GB", 1e9),
+        "memory_bytes": ("Through memory", "{:.2f} GB", 1e9),
+    }
+
+    def row(label: str, result: Result) -> list[str]:
+        known = (result.measurement.resources or {}) | (result.measurement.profile or {})
+        figures = (form.format(known[key] / unit) if key in known else "–" for key, (_, form, unit) in columns.items())
+        return [label, words.rate(result) if result.correct else words.outcome(result), *figures]
+
+    table = cards.table(["Rung", "Rate", *(title for title, _, _ in columns.values())], map(row, runs.labels, runs))
+    notes = [result.reason for result in runs if result.reason][:1]
+    if not notes and not any(result.measurement.profile for result in runs):
+        notes.append("The last four columns need the hardware counters, which cannot be read here.")
+    below, here = (result.gpu_us for result in runs)
+    gain = f"<p><b>{below / here:.2f}× the speed.</b></p>" if below and here else ""
+    return gain + table + "".join(map(cards.soft, notes))
+
+
+def _rates(runs: Comparison) -> go.Figure:
+    rates = {rung: result.tflops or 0 for rung, result in zip(runs.labels, runs, strict=True)}
+    captions = {
+        rung: f" {rates[rung] / rates['cublas']:.0%}" if result.correct and rates["cublas"] else words.outcome(result)
+        for rung, result in zip(runs.labels, runs, strict=True)
+    }
+    bars = [
+        go.Bar(
+            y=rungs, x=[rates[rung] for rung in rungs], text=[captions[rung] for rung in rungs], name=name,
+            orientation="h", marker={"color": colour}, textposition="outside", cliponaxis=False,
+            hovertext=[RUNGS[rung].idea for rung in rungs], hoverinfo="x+text",
+        )
+        for family, (name, colour) in _FAMILIES.items()
+        for rungs in [[rung for rung in rates if RUNGS[rung].family == family]]
+    ]  # fmt: skip
+    peak = card_facts.tensor_peak_tflops(runs[0].device, "fp16")
+    line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": INK, "dash": "dash", "width": 1}}
+    label = {"y": 0, "text": "The card's peak ", "xanchor": "right", "showarrow": False}
+    layout = themed(
+        height=430,
+        margin={"l": 90, "r": 16, "t": 32, "b": 44},
+        xaxis=axis("Rate (TFLOP/s); percentages are of cuBLAS", range=[0, 1.1 * max(peak or 0, *rates.values())]),
+        yaxis={"categoryorder": "array", "categoryarray": list(rates), "autorange": "reversed", "ticksuffix": " "},
+        shapes=[line | {"x0": peak, "x1": peak}] if peak else [],
+        annotations=[label | {"x": peak}] if peak else [],
+    )
+    return go.Figure(bars, layout)
