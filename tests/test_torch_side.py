@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tcwork as tc
-from tcwork.gpu.timer import summarize, time_call
+from tcwork.gpu.timer import summarize, time_call, time_in_turns
 
 try:
     import torch
@@ -264,3 +264,18 @@ def test_the_timer_captures_calls_one_by_one_where_they_differ():
 
     timing = time_call(lambda: launched.append((f"kernel {len(launched) % 2}", 5.0)), lambda: None, capture)
     assert timing.gpu_us == 5
+
+
+def test_two_calls_are_timed_in_turns_and_told_apart():
+    launched = []
+
+    def capture(call):
+        launched.clear()
+        call()
+        return list(launched)
+
+    def ours():
+        launched.extend([("copy", 1.0), ("ours", 5.0)])
+
+    assert time_in_turns(ours, lambda: launched.append(("theirs", 4.0)), 2, lambda: None, capture) == [6, 4]
+    assert [name for name, _ in launched[:6]] == ["copy", "ours", "theirs"] * 2

@@ -101,7 +101,7 @@ def _owner(launch: Launch) -> tuple[str, str | None, Call | None]:
         if kind := operators.kind_of(call):
             callers = (match[1] for outer in lineage[:depth] if (match := _CALLERS.fullmatch(outer.name)))
             name = next(callers, _plain_name(call))
-            return name + phase, kind, call
+            return ("attention" if kind == "attention" else name) + phase, kind, call
     is_product = verdict_by_name(launch.name) == "tensor-cores" or operator_of(launch.name)
     if not lineage or is_product or not lineage[-1].name.startswith("aten::"):
         return short_name(launch.name) + phase, _kind_by_name(launch.name), None

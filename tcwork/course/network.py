@@ -68,7 +68,7 @@ def show_steps() -> None:
         for label, t in times.items()
     )  # fmt: skip
     table = cards.table(["Fixes", "Step", "Speed-up", "Change in the logits", "In the first layer's gradient"], rows)
-    origin = f"{'Live' if source.name == 'live' else 'Recorded'} on {source.device().name}; medians of 9 steps."
+    origin = f"{words.source_origin(source)}; the median of 3 rounds of 6 steps."
     show_html(table + cards.soft(origin), "<the step's time and outputs, with each fix>")
 
 

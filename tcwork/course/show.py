@@ -22,7 +22,7 @@ from tcwork.programs import program_for
 from tcwork.programs.probes import LANES, STOPWATCH, STOPWATCH_SIZES
 from tcwork.result import Result, run_on
 from tcwork.runner import Comparison
-from tcwork.sources import Source, current_source, replay_source
+from tcwork.sources import current_source, replay_source
 from tcwork.ui import cards, figures, words
 from tcwork.ui.code import code_diff, section
 from tcwork.ui.display import labels_of, show_comparison, show_figure, show_html, show_symptom
@@ -40,8 +40,8 @@ def machine() -> None:
         ["Published peak, 10¹² operations a second", *(f"{peak:,g}" if peak else "–" for peak in peaks)],
     ]
     facts = f"{device.arch}, {device.multiprocessors} multiprocessors; {device.software}"
-    banner = cards.banner("neutral", _origin(source), [facts])
-    show_html(banner + cards.table(["Input type", *types], rows), _origin(source), "cards")
+    banner = cards.banner("neutral", words.source_origin(source), [facts])
+    show_html(banner + cards.table(["Input type", *types], rows), words.source_origin(source), "cards")
 
 
 def symptom(result: Result) -> None:
@@ -88,7 +88,7 @@ def stopwatch() -> None:
         times[f"{size} × {size} × {size}"] = readings[str(size)] | {"kernels": result.gpu_us}
     show_figure(charts.stopwatch(times))
     program = cards.folded("The timing code", section("", STOPWATCH.text, "python"))
-    show_html(program + cards.soft(_origin(source)), "<five ways to time a call>", "code")
+    show_html(program + cards.soft(words.source_origin(source)), "<five ways to time a call>", "code")
 
 
 def lanes(lane: int = 0) -> None:
@@ -98,7 +98,7 @@ def lanes(lane: int = 0) -> None:
     source = current_source()
     source = source if card_facts.compiles(source.device(), "fp16") else replay_source()
     show_figure(diagrams.lanes(source.probe(LANES).values, lane))
-    show_html(cards.soft(_origin(source)), "<the lane that holds each element>")
+    show_html(cards.soft(words.source_origin(source)), "<the lane that holds each element>")
 
 
 def code(result: Result, only: str = "") -> None:
@@ -208,10 +208,6 @@ def progress() -> None:
         )
     total = f"{len(solved.keys() & EXERCISES.keys())} of {len(EXERCISES)} exercises solved."
     show_html(f"{problem}<table>{''.join(rows)}</table><p><b>{total}</b></p>", total)
-
-
-def _origin(source: Source) -> str:
-    return f"{'Live' if source.name == 'live' else 'Recorded'} on {source.device().name}"
 
 
 def _show_code(html: str, text: str) -> None:

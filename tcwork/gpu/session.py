@@ -7,7 +7,6 @@ import dataclasses
 import gc
 import importlib.metadata
 import math
-import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -23,7 +22,7 @@ from tcwork.gpu.checker import check
 from tcwork.gpu.counters import PROFILE, Counters, match_counts
 from tcwork.gpu.job import Job, Journal, Refusal
 from tcwork.gpu.runners.standalone import refusals
-from tcwork.gpu.timer import time_call
+from tcwork.gpu.timer import time_call, time_in_turns
 from tcwork.kernels import source_hash
 from tcwork.machine import find_gpu
 from tcwork.measurement import Device, Measurement
@@ -95,10 +94,7 @@ class Session:
         return {PROFILE[metric]: round(value, 1) for metric, value in longest.items() if math.isfinite(value)}
 
     def race(self, baseline: Experiment, rivals: Sequence[Experiment], rounds: int) -> list[list[float] | None]:
-        """For each rival, its median time and the baseline's, taken turn about. None if it is refused."""
-
-        def time_of(job: Job) -> float:
-            return time_call(job.call, torch.cuda.synchronize, self._activity.capture).gpu_us
+        """For each rival, its median time and the baseline's; None if it is refused."""
 
         def against_baseline(rival: Experiment) -> list[float] | None:
             job = self._job_of(rival)
@@ -106,8 +102,7 @@ class Session:
                 return None
             if not check(job)[0]:
                 raise TcworkError(f"{rival} gives wrong numbers, so it is not timed.")
-            turns = [(time_of(job), time_of(reference)) for _ in range(rounds)]
-            return [statistics.median(times) for times in zip(*turns, strict=True)]
+            return time_in_turns(job.call, reference.call, rounds, torch.cuda.synchronize, self._activity.capture)
 
         reference = self._prepare(baseline, Journal())
         return [against_baseline(rival) for rival in rivals]

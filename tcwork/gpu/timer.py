@@ -15,6 +15,7 @@ Call = Callable[[], object]
 
 _BUDGET_US = 15_000  # for the warm-up, and again for the timed calls: a control must answer at once
 _FEWEST_CALLS, _MOST_CALLS = 5, 30
+_REST_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,24 @@ def time_call(call: Call, synchronize: Call, capture: Callable[[Call], Launches]
     launches = capture(lambda: repeat(call, count))
     calls = _split(launches, count) or [capture(call) for _ in range(count)]
     return summarize(calls, wall_us)
+
+
+def time_in_turns(
+    first: Call, second: Call, rounds: int, synchronize: Call, capture: Callable[[Call], Launches]
+) -> list[float]:
+    """The median times of two calls that share no kernel.
+
+    They alternate call by call: at its power limit a card changes its clock within milliseconds, so separate
+    bursts would not see the same one.
+    """
+    second()
+    seconds = {name for name, _ in capture(second)}
+    times = []
+    for _ in range(rounds):
+        time.sleep(_REST_SECONDS)
+        kernels = time_call(lambda: (first(), second()), synchronize, capture).kernels
+        times.append([sum(k.gpu_us for k in kernels if (k.name in seconds) == which) for which in (False, True)])
+    return [_median(list(column)) for column in zip(*times, strict=True)]
 
 
 def warm_up(call: Call, synchronize: Call) -> tuple[int, float]:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-BATCH, PIXELS, WIDTH, HEADS, WORDS = 8, 128, 512, 8, 10_001
+BATCH, PIXELS, WIDTH, HEADS, WORDS = 16, 128, 512, 8, 10_001
 
 
 class Tagger(nn.Module):
@@ -24,10 +24,11 @@ class Tagger(nn.Module):
         self.norm, self.qkv = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH)
         self.mlp = nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
         self.words = nn.Linear(WIDTH, WORDS, bias=False)
+        self.back_ends = [SDPBackend.MATH]
         if "padded-vocabulary" in fixes:
             self.words.weight = nn.Parameter(F.pad(self.words.weight.detach(), (0, 0, 0, -WORDS % 8)))
-        fused = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
-        self.back_ends = [*fused * ("fused-attention" in fixes), SDPBackend.MATH]
+        if "fused-attention" in fixes:
+            self.back_ends += [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         x = self.stem(images).flatten(2).mT
@@ -64,18 +65,25 @@ def training_step(fixes: Collection[str]) -> Callable[[], tuple[torch.Tensor, to
     return step
 
 
+def _sample(output: torch.Tensor) -> torch.Tensor:
+    """Of the logits, only the first image's: all of them in fp32 would fill a small card."""
+    return (output[0] if output.dim() == 3 else output).float()
+
+
 def time_and_compare(choices: list[list[str]]) -> dict[str, dict[str, float]]:
     """For each choice of fixes: the median wall time of a step, and how far its outputs are from the first's."""
     readings: dict[str, dict[str, float]] = {}
-    first = [output.float() for output in training_step(choices[0])()]
+    first = [_sample(output) for output in training_step(choices[0])()]
     for fixes in choices:
         step, times = training_step(fixes), []
-        for _ in range(3 + 9):
-            torch.cuda.synchronize()
+        for _ in range(1 + 3):  # the first round is the warm-up
             start = time.perf_counter()
-            outputs = step()
+            for _ in range(6):  # back to back, as in training
+                outputs = step()
             torch.cuda.synchronize()
-            times.append((time.perf_counter() - start) * 1e6)
-        logits, gradient = (((new - old).norm() / old.norm()).item() for new, old in zip(outputs, first, strict=True))
-        readings[" ".join(fixes)] = {"wall_us": round(sorted(times[3:])[4], 1), "logits": logits, "gradient": gradient}
+            times.append((time.perf_counter() - start) * 1e6 / 6)
+        logits, gradient = (
+            ((_sample(new) - old).norm() / old.norm()).item() for new, old in zip(outputs, first, strict=True)
+        )
+        readings[" ".join(fixes)] = {"wall_us": round(sorted(times[1:])[1], 1), "logits": logits, "gradient": gradient}
     return readings

@@ -96,15 +96,16 @@ LANES = Probe("lanes", _LANES)
 NETWORK_SOURCE = Path(__file__).with_name("network.py").read_text(encoding="utf-8")
 NETWORK_FIXES = ("channels-last", "padded-vocabulary", "fused-attention", "tf32")
 _CHOICES = [list(fixes) for count in (0, 1, 2, 4) for fixes in itertools.combinations(NETWORK_FIXES, count)]
-STEPS = Probe("steps", f"{NETWORK_SOURCE}\n\nreadings = time_and_compare({_CHOICES})\n")
+# In a fresh process, since wall times are wanted, and the worker's profiling can slow later launches.
+STEPS = Probe("steps", f"{NETWORK_SOURCE}\n\nreadings = time_and_compare({_CHOICES})\n", needs_fresh_process=True)
 
 OUR_RUNGS = [rung for rung in RUNGS if rung != "cublas"]
 
 
 def _ladder(m: int, n: int, k: int) -> Probe:
-    """Every rung against cuBLAS, turn about. The worker supplies `race`."""
+    """Every rung against cuBLAS, in the same run. The worker supplies `race`."""
     text = f"""\
-# Rungs: {digest("".join(map(rung_source, OUR_RUNGS)))}
+# In alternate calls. Rungs: {digest("".join(map(rung_source, OUR_RUNGS)))}
 from tcwork import Gemm
 
 cublas, rungs = Gemm(m={m}, n={n}, k={k}), {OUR_RUNGS}

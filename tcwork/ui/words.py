@@ -9,6 +9,7 @@ from tcwork.experiments import Experiment
 from tcwork.experiments.base import describe_fields
 from tcwork.result import Fix, Result
 from tcwork.runner import varied_fields
+from tcwork.sources import Source
 
 if TYPE_CHECKING:
     from tcwork.auditing.report import Audit
@@ -98,6 +99,10 @@ def outcome(result: Result) -> str:
 def origin(result: Result) -> str:
     opening = {"live": "Live on", "recorded": "Recorded on", None: "The recording is from"}[result.source]
     return f"{opening} {result.device.name}"
+
+
+def source_origin(source: Source) -> str:
+    return f"{'Live' if source.name == 'live' else 'Recorded'} on {source.device().name}"
 
 
 def provenance(result: Result) -> str:

@@ -34,7 +34,7 @@ class TwoFixes(Exercise):
         source = current_source()
         times = {fixes: step["wall_us"] for fixes, step in source.probe(STEPS).values.items()}
         ours, best = times[" ".join(chosen)], min(time for fixes, time in times.items() if fixes.count(" ") == 1)
-        origin = f"{'Live' if source.name == 'live' else 'Recorded'} on {source.device().name}"
+        origin = words.source_origin(source)
         said = f"The step goes from {words.duration(times[''])} to {words.duration(ours)}"
         if ours > _TOO_CLOSE_TO_CALL * best:
             return Mark("wrong", f"{said}, and another pair reaches {words.duration(best)}. {origin}.")
