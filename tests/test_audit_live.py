@@ -199,6 +199,8 @@ def test_a_refused_back_end_is_explained_and_the_users_own_bug_is_raised():
         assert tc.audit(lambda: F.scaled_dot_product_attention(q, q, q)).findings[0].id == "attention-backend"
     with pytest.raises(RuntimeError, match=r"size|shape"):
         tc.audit(lambda: q @ q)
+    with pytest.raises(KeyError):
+        tc.audit(lambda: (warnings.warn("Flash attention kernel not used because:", stacklevel=1), {}["label"]))
 
 
 @pytest.mark.gpu

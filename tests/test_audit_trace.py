@@ -66,11 +66,12 @@ def test_advice_fits_the_card_with_or_without_shapes_and_operators(card, found, 
         (op("aten::mm", (FAST, 9), dims=[[4095, 4096], [4096, 4096]]), []),
         (op("aten::mm", (NARROW, 9)), ["unaligned-size"]),
         (mm("internal::gemvx::kernel<int, float>", m=1, dtype="float"), ["memory-bound"]),
+        (op("aten::scaled_dot_product_attention", mm(SGEMM), ("softmax_warp", 9)), ["attention-backend"]),
         (conv((TRANSPOSE, 9), (FPROP, 9)), ["layout-transposes"]),
         (conv((FPROP, 9), channels_last=True), []),
         (conv(op("aten::thnn_conv2d", op("aten::addmm", (FAST, 9)))), ["cudnn-bypassed"]),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_rules_read_strides_and_fall_back_on_names(item, ids):
     assert list(findings(item)) == ids
@@ -80,6 +81,12 @@ def test_plain_cores_are_not_blamed_on_a_switch_that_is_on():
     tf32 = "void cutlass::Kernel2<cutlass_80_tensorop_s1688gemm_64x64_32x6_nn_align4>(Params)"
     assert findings(mm(SGEMM, dtype="float"), mm(tf32, n=512, dtype="float")) == {}
     assert findings(op("aten::convolution", ("ampere_scudnn_128x64_relu_nn_v1", 9))) == {}
+
+
+def test_plain_matrix_work_without_a_finding_is_not_called_healthy():
+    report = audit_report(tc.audit(trace(mm(SGEMM, us=900), mm(FAST, us=100))))
+    assert "not for all the matrix work" in report
+    assert "90.0% of the time is matrix work on plain cores" in report
 
 
 def test_only_an_exact_operator_becomes_an_experiment():
@@ -118,7 +125,8 @@ def test_the_padding_line_keeps_the_product_and_the_layout(strides):
     a, b = (torch.randn(200_000).as_strided(shape, stride) for shape, stride in zip(shapes, strides, strict=True))
     exec(finding.line, padded := {"F": torch.nn.functional, "a": a, "b": b})
     torch.testing.assert_close((padded["a"] @ padded["b"])[:1003, :1001], a @ b, atol=1e-3, rtol=0)
-    assert (padded["a"].shape, padded["b"].is_contiguous()) == ((1008, 104), b.is_contiguous())
+    assert [max(padded[name].stride()) % 8 for name in "ab"] == [0, 0]
+    assert padded["b"].is_contiguous() == b.is_contiguous()
 
 
 def test_the_recorded_network_shows_its_four_faults_and_each_fix_removes_its_own():
@@ -228,6 +236,7 @@ def test_the_guard():
         (trace(mm(NARROW, k=4095)), {"strict": True}, r"(?s)ran well.*unaligned-size"),
         (trace(MIXED[2]), {}, "Tensor Cores did not run"),
         (trace(("mine", 1)), {}, "Nothing shows"),
+        (trace(("mine", 900), mm(FAST, us=100)), {}, r"10\.0% of"),
     ]:
         with pytest.raises(AssertionError, match=said):
             tc.assert_tensor_cores(content, **settings)

@@ -1,6 +1,7 @@
 import io
 import json
 import random
+from pathlib import Path
 
 import pytest
 from traces import FAST, NARROW, RELU, SGEMM
@@ -19,6 +20,7 @@ TABLES = {
 {"-" * 55}  ----------  ----------  ----------  ----------
 {"Name":>55}  Self CPU %    Self CPU   Self CUDA  # of Calls
 {"aten::mm":>55}      12.00%   120.000us     4.500ms           3
+{"ConvolutionBackward0":>55}       1.00%    10.000us     0.000us           3
 {SGEMM:>55}       0.00%     0.000us     3.000ms           2
 {NARROW[:52]}...       0.00%     0.000us     1.500ms           1
 {"cudaLaunchKernel":>55}      40.00%   400.000us     0.000us           3
@@ -51,6 +53,14 @@ def test_every_recorded_kernel_is_recognised_alone_and_never_misjudged_when_cut_
     cut = [(tc.explain(f"{name[:52]}...").verdict, verdict) for name, verdict in counted.items() if len(name) > 55]
     assert [pair for pair in cut if pair[0] not in (pair[1], "unknown")] == []
     assert sum(read == "unknown" for read, _ in cut) < len(cut) / 10
+
+
+def test_names_labelled_by_the_counters_are_never_misjudged_and_seldom_unknown():
+    lines = (Path(__file__).parent / "data" / "kernel-names.tsv").read_text().splitlines()[1:]
+    verdicts, names = zip(*(line.split("\t") for line in lines), strict=True)
+    read = [kernel.verdict for kernel in tc.explain("\n".join(names)).kernels]
+    assert [name for name, ours, true in zip(names, read, verdicts, strict=True) if ours not in (true, "unknown")] == []
+    assert read.count("unknown") <= 0.05 * len(names)
 
 
 @pytest.mark.parametrize(
@@ -115,8 +125,16 @@ def test_a_reproducers_own_error_leads_back_to_it(mode):
         ("cudnn status 90", "not recognised"),
         ("my softmax and transpose are slow", "not recognised"),
         ('  File "a.py", line 3, in f\n    layer_norm(x, w)\nNameError: name w', "not recognised"),
+        ("Cell In[3], line 4\n----> 4     fused_kernel(x, int)\nValueError: bad", "not recognised"),
+        ("x.cu(9): error: no instance matches\n      wmma::mma_sync(c, a, b, c);", "not recognised"),
+        ("IndexError\nadam_smith\nget_index()", "not recognised"),
+        ("sm__pipe_tensor_op_hmma_cycles_active   %    0", "not recognised"),
+        (f"{SGEMM}, {FAST}", "2 kernel(s), tensor-cores; findings: tf32-off"),
+        ("RuntimeError: CUDA error: misaligned address", "Misaligned address; findings: none"),
+        ("i! dataType: val=CUDNN_DATA_HALF (2);\ni! mathType: val=CUDNN_DEFAULT_MATH (0);", "findings: math-type"),
+        ("mm" * 10**5, "not recognised"),
     ],
-    ids=range(13),
+    ids=range(21),
 )
 def test_errors_and_other_text(text, said):
     assert repr(tc.explain(text)) == f"Explanation: {said}"

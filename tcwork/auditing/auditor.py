@@ -43,6 +43,8 @@ def audit(subject: Subject, *, once: bool = False, measure: bool = True) -> Audi
         if report := _refusal(raised, live.current_device(), measure):
             return report
         error = raised.error
+        if raised.runs > 1:
+            error.add_note(f"This was the audit's run {raised.runs}. If the code can run only once, pass once=True.")
     else:
         return _report(trace, trace.notes["runs"], measure)
     raise error  # not one that the catalogue explains
@@ -57,7 +59,10 @@ def _report(trace: Trace, runs: int, measure: bool) -> Audit:
 
 def _refusal(raised: Raised, device: Device, measure: bool) -> Audit | None:
     reason = f"{type(raised.error).__name__}: {raised.error}".strip()
-    findings = diagnose_text(f"{reason}\n{raised.warned}", device)
+    # Warnings give the reasons for an error that is a refusal, and must not make one of any other.
+    findings = diagnose_text(reason, device) and diagnose_text(f"{reason}\n{raised.warned}", device)
+    named = {finding.id for finding in diagnose_text(reason)} | {"head-dim"}
+    findings = tuple(finding for finding in findings if finding.id in named)
     label, kind, reading = "", "", operators.Reading({})
     if raised.call and (findings or "NOT_SUPPORTED" in reason or "unable to find an engine" in reason):
         call, noted = raised.call

@@ -15,7 +15,8 @@ def shortfall(audit: Audit, min_share: float, *, strict: bool) -> str | None:
     if not audit.tensor_us:
         unknown = audit.verdict == "unknown" and audit.kernels
         return "Nothing shows that Tensor Cores ran." if unknown else "Tensor Cores did not run."
-    judged = [row for row in audit.rows if row.could_use and not _is_excused(row)]
+    # A kernel of which nothing is known may be matrix work, and must not pass for that reason.
+    judged = [row for row in audit.rows if (row.could_use or row.verdict == "unknown") and not _is_excused(row)]
     failing = [row for row in judged if row.verdict != "tensor-cores" or (strict and _faults(row))]
     share = 1 - sum(row.gpu_us for row in failing) / (sum(row.gpu_us for row in judged) or 1)
     if share >= min_share:

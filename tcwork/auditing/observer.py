@@ -15,7 +15,8 @@ from tcwork.experiments.vocabulary import DTYPES, canonical
 
 # Under inference_mode these arrive whole; otherwise autograd has taken them apart already.
 _COMPOSITES = (
-    "linear", "matmul", "einsum", "tensordot", "scaled_dot_product_attention", "_scaled_dot_product_attention_math",
+    "linear", "matmul", "einsum", "tensordot", "_convolution_mode",
+    "scaled_dot_product_attention", "_scaled_dot_product_attention_math",
     *(f"conv{transposed}{rank}d" for transposed in ("", "_transpose") for rank in (1, 2, 3)),
 )  # fmt: skip
 

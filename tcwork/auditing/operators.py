@@ -154,7 +154,8 @@ def _attention(call: Call, facts: Facts) -> Reading | None:
     at = int("backward" in call.name)
     q, k, v = (_tensor(call, at + place) for place in range(3))
     if not (q and k and v and q.dtype and len(q.dims) == 4):
-        return None
+        typed = {"dtype": q.dtype} if q and q.dtype else {}
+        return Reading(with_math_dtype({"backend": "auto"} | facts | typed), shapes=_shape(q.dims) if q else "")
     batch, heads, seq, head_dim = q.dims
     is_whole_call = call.name == "aten::scaled_dot_product_attention"
     mask = "tensor" if _tensor(call, 3) else "causal" if call.values[5:6] == ["True"] else "none"

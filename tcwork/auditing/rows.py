@@ -164,7 +164,8 @@ def _row(group: _Group, device: Device | None, counted: Mapping[str, Any], allow
     judgement = judge_kernels([Kernel(name, sum(t), len(t), counted.get(name)) for name, t in times.items()], device)
     measured = (len(group.calls), judgement.kernels, judgement.verdict, judgement.evidence)
     if not group.kind:
-        is_unknown = group.call is None and any(verdict_by_name(name) == "unknown" for name in times)
+        is_unnamed = any(verdict_by_name(name) == "unknown" for name in times)
+        is_unknown = is_unnamed and (group.call is None or judgement.verdict == "unknown")
         could_use = True if judgement.verdict == "tensor-cores" else None if is_unknown else False
         shapes, dtypes = _varied_shapes(group)
         return Row(group.label, shapes, dtypes, *measured, could_use)

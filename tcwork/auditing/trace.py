@@ -80,7 +80,7 @@ def _read(file: IO[bytes], name: str) -> Trace:
             f"{name} is a CPU-only trace: it holds no GPU kernel. "
             "Profile on a GPU, with `activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]`."
         )
-    device = _device(top, events.device_index)
+    device = _device(top, max(events.time_by_device, key=events.time_by_device.__getitem__, default=None))
     if device and re.search("AMD|Radeon|Instinct|Intel", device.name):
         raise BadInput(f"{name} is not from an NVIDIA GPU, and tcwork knows no other.")
     return Trace(device, events.launches(), events.copy_us, notes)
@@ -108,7 +108,8 @@ class _Events:
     """Keeps the little that is needed of each event while the file is parsed."""
 
     def __init__(self, name: str) -> None:
-        self.count, self.copy_us, self.device_index, self._name = 0, 0.0, None, name
+        self.count, self.copy_us, self._name = 0, 0.0, name
+        self.time_by_device: dict[str, float] = defaultdict(float)
         self.kernels: list[tuple[int, str, float, Any, Call | None]] = []  # correlation first, external id fourth
         self._spans: dict[str, list[tuple[float, float, Call]]] = defaultdict(list)  # by thread
         self._moments: dict[str, list[tuple[float, int]]] = defaultdict(list)  # of launches, by thread
@@ -122,7 +123,8 @@ class _Events:
             try:
                 self._keep(event, str(event.get("cat")).lower(), event.get("args") or {})
             except _DAMAGE:
-                raise BadInput(f"{self._name} is damaged: event {self.count} lacks a name or a valid time.") from None
+                if str(event.get("cat")).lower() == "kernel":  # without any other event, the totals still hold
+                    raise BadInput(f"{self._name} is damaged: the kernel in event {self.count} is not valid.") from None
         return None
 
     def _keep(self, event: dict[str, Any], category: str, args: dict[str, Any]) -> None:
@@ -137,10 +139,10 @@ class _Events:
             middle = float(event["ts"]) + float(event.get("dur", 0)) / 2
             self._moments[thread].append((middle, int(args["correlation"])))
         elif category == "kernel":
-            self.device_index = args.get("device", self.device_index)
-            correlation = int(args.get("correlation", -1))
+            self.time_by_device[str(args.get("device"))] += _duration(event)
+            correlation = int(args.get("correlation") or -1)
             # Some versions of the profiler repeat the correlation there, which is no operator's id.
-            known_id = external_id if external_id != correlation else None
+            known_id = external_id if isinstance(external_id, int) and external_id != correlation else None
             self.kernels.append((correlation, printable(event["name"]), _duration(event), known_id, None))
         elif category in _COPIES:
             self.copy_us += _duration(event)
@@ -189,7 +191,7 @@ def _nest(spans: list[tuple[float, float, Call]], moments: list[tuple[float, int
 def _device(top: dict[str, Any], index: object) -> Device | None:
     try:
         listed = top.get("deviceProperties") or top["computeProperties"]
-        card = next((card for card in listed if card.get("id") == index), listed[0])
+        card = next((card for card in listed if str(card.get("id")) == index), listed[0])
         major, minor = (card.get(f"compute{part.title()}", card.get(part)) for part in ("major", "minor"))
         name = str(card["name"])
         return Device(

@@ -16,7 +16,8 @@ def diagnose(observation: Observation) -> tuple[Finding, ...]:
 
 def diagnose_text(text: str, device: Device | None = None) -> tuple[Finding, ...]:
     """The failure modes that an error message names by itself."""
-    one_line = " ".join(text.split())  # terminals and mail wrap messages
+    # Terminals and mail wrap messages. No sign is in a very long word, and patterns would crawl through it.
+    one_line = " ".join(word[-200:] for word in text.split())
     return _worst_first([finding for mode in CATALOGUE if (finding := mode.find_in(one_line, device))])
 
 

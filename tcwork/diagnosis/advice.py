@@ -53,7 +53,8 @@ def _line(operator: str, name: str, value: Value, facts: Mapping[str, Any]) -> s
     if name == "pad_to":
         return _padding(operator, int(value), facts)
     if operator == "conv" and name in "ck":
-        return f"nn.Conv2d({'in' if name == 'c' else 'out'}_channels={value}, ...)  # was {facts.get(name)}"
+        side, rest = ("in", "pad the input with channels of zeros") if name == "c" else ("out", "ignore the extra ones")
+        return f"nn.Conv2d({side}_channels={value}, ...)  # was {facts.get(name)}; {rest}"
     if operator == "matmul" and name in "mnk":
         return f"# Make the size {facts.get(name)} into {value}, in the layer or the batch that has it."
     return _PLAIN.get((name, value))
@@ -66,7 +67,9 @@ def _padding(operator: str, multiple: int, facts: Mapping[str, Any]) -> str:
         return f"x = F.pad(x, (0, -x.shape[-1] % {multiple}, 0, -x.shape[-2] % {multiple}))  # each operand; then crop"
     m, n, k = (facts[name] for name in "mnk")
     more_m, more_n, more_k = (round_up(size, multiple) - size for size in (m, n, k))
-    lines = [
+    if facts.get("a_layout") == "row_major" and facts.get("dtype") != "int8":
+        more_m = 0
+    lines = [f"bias = F.pad(bias, (0, {more_n}))"] * bool(more_n and facts.get("bias")) + [
         f"{x} = F.pad({x}.mT, (0, {rows}, 0, {columns})).mT"
         if facts.get(f"{x}_layout") == "col_major"
         else f"{x} = F.pad({x}, (0, {columns}, 0, {rows}))"

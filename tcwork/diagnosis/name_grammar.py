@@ -13,7 +13,7 @@ WRAPPER = re.compile(r"(?:^|::)(?:Kernel2?|kernel|device_kernel|kernel_helper)$"
 # Helpers and plain variants carry the name of the Tensor Core kernel that they serve, so they come first.
 NEVER_MATRIX = _any_of(
     r"execute_split_k_|splitKreduce|ReduceSplitK|init_device_workspace|depthwise|_ffma|[sS]imt|_idp|xmma_pooling",
-    r"combine_kernel|FwdCombine|Bwd(?:Pre|Post)process|flash_bwd_(?:dot_do|conv|clear)|prepare_(?:grouped|varlen)",
+    r"combine_kernel|splitkv_c|FwdCombine|Bwd(?:Pre|Post)process|flash_bwd_(?:dot_do|conv|clear)|prepare_(?:grouped|varlen)",
     r"fixup|fmha_reduce|fmha\w*Reduction|[rR]epack|fmha_cutlass._f32_\w*sm[57]\d|fmha_cutlass\w*sm50",
     r"^triton_(?:poi|red|per|for)_|^triton__|persistRNN_|epilogue::impl|get_group_gemm_starts|^_fwd_kernel_stage2",
     r"OffsetsKernel|causal_conv1d",
@@ -39,7 +39,7 @@ PLAIN_PRODUCT = _any_of(
 # Words that name a product. With one of them and no instruction, the name cannot say.
 PRODUCT = _any_of(
     r"gemm|matmul|mul_mat|(?<![a-z])b?mm(?![a-z])|conv(?!ert)|[fb]prop|[dw]grad|att(?:entio)?n|fmha|xmma|triton_tem",
-    r"persist\w*(?:rnn|lstm|gru)|(?:rnn|lstm|gru)\w*persist|^dot_",
+    r"persist\w*(?:rnn|lstm|gru)|(?:rnn|lstm|gru)\w*persist|^dot_|(?<![a-z])linear",
     ignore_case=True,
 )
 MOVES_DATA = _any_of(
@@ -60,11 +60,11 @@ TRANSFORM = re.compile(r"fft|winograd", re.IGNORECASE)
 
 # The first that matches gives the type of the inputs. fp32 is last, since it is also the usual accumulator.
 INPUT_TYPES = {
-    "fp8": r"[eE][45]m[23]|nvjet_(?:sm\d+_)?q",
+    "fp8": r"^(?!.*[eE]2m1).*[eE][45]m[23]|nvjet_(?:sm\d+_)?q",
     "int8": r"i8i8|_s8_|int8|i(?:8816|16832)",
     "complex64": r"cf32|(?<!g)cgemm|c1688",
     "fp64": r"f64|dgemm|d884",
-    "tf32": r"tf32|tfloat32|tensorop_s1688(?:gemm|[fdw]\w+?)_(?!b?f16)",
+    "tf32": r"tf32|tfloat32|s1688b?f16gemm|tensorop_s1688(?:gemm|[fdw]\w+?)_(?!b?f16)",
     "bf16": r"bf16|[bB][fF]loat16|nvjet_(?:sm\d+_)?t",
     "fp16": r"fp?16|__half|half_t|Half|h(?:884|1688|16816|161616)|hgemm|hcudnn|nvjet_(?:sm\d+_)?h",
     "fp32": r"f32f32|sgemm|scudnn|<float[,>]",

@@ -20,7 +20,7 @@ from tcwork.pasted.statuses import Status, status_in
 
 LONGEST_TEXT = 20 * 10**6
 _COLOUR_CODES = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
-_MERE_WARNINGS = ("tf32-off", "counters-denied")
+_MERE_WARNINGS = ("tf32-off", "counters-denied", "math-type")
 
 
 class NamedKernel(NamedTuple):

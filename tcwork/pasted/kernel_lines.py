@@ -20,7 +20,11 @@ _UNMISTAKABLE = re.compile(
     r"\b(?:(?:maxwell|volta|turing|ampere)_\w*(?:gemm|cudnn)|sm\d+_xmma|nvjet|cutlass(?:3x)?_(?:\d|sm|tensorop)\w*?"
     r"|cudnn_generated|fmha_cutlass[FB]|triton_(?:poi|red|per|tem))_\w+"
 )
-_LONGEST_LINE = 20_000
+_FAMILY = re.compile(r"nccl[A-Z]|cupy_|__myl_|mem(?:cpy|set)\d|(?:loop|input)_\w*fusion|wrapped_")
+_C_PARAMETERS = re.compile(r"[*<]|::|\.\.\.|…|\b(?:int|float|double|long|unsigned|bool)\b|_t\b|Params")
+_NEVER_A_KERNEL = re.compile(r"Desc\b|^(?:nvcuda|wmma)::|^(?:sm|smsp|gpu|dram|l1tex|lts|launch)__")
+_QUOTES_SOURCE = re.compile(r'Traceback \(most recent|File ".*", line \d|Cell In ?\[|\(\d+\): error|^-+> \d', re.M)
+_LONGEST_LINE = 4000
 
 
 class KernelLine(NamedTuple):
@@ -29,41 +33,53 @@ class KernelLine(NamedTuple):
 
 
 def kernel_lines(text: str) -> list[KernelLine]:
-    found: list[KernelLine | str] = []  # a bare word may be a kernel, if it stands among kernels
+    lines = [line[:_LONGEST_LINE].lstrip(" \t>`").rstrip(" \t`") for line in text.splitlines()]
+    quotes_source = bool(_QUOTES_SOURCE.search("\n".join(lines)))
+    found: list[tuple[KernelLine, bool]] = []  # and whether it is certain to be one
     header: Sequence[str] = ()
-    is_source = False
-    for number, whole in enumerate(text.splitlines(), 1):
-        line = whole[:_LONGEST_LINE].lstrip(" \t>`").rstrip(" \t`")
-        # The line after a traceback's frame is the user's code.
-        was_frame, is_source = is_source, bool(re.match(r'File ".*", line \d+', line))
+    for number, line in enumerate(lines, 1):
         cells = _cells(line)
-        if "Name" in cells or "Total Time (ns)" in line:
+        if "Name" in cells or "Total Time (ns)" in line or line.startswith("API calls:"):
             header = cells
-        elif was_frame or is_source:
             continue
-        elif name := _name_in(line, cells, is_in_table=bool(header)):
-            found.append(KernelLine(name, _time_in(line, cells, header)))
-        elif re.fullmatch(r"[A-Za-z_]\w*(?:\(.*)?", line) and not _HOST.match(line):
-            found.append(f"(line {number})")
-    certain = [entry for entry in found if isinstance(entry, KernelLine)]
-    if 2 * len(certain) <= sum(bool(line.strip()) for line in text.splitlines()):
-        return certain
-    return [entry if isinstance(entry, KernelLine) else KernelLine(entry) for entry in found]
+        name, time = _name_in(cells), _time_in(line, cells, header)
+        if _is_host_row(cells, header):
+            continue
+        # Among lines of the user's own code, only what no Python could be counts.
+        if (name and _is_kernel(name) and (not quotes_source or time or name.startswith(("void ", "_Z")))) or (
+            name and time and (_lists_only_kernels(header) or verdict_by_name(name) != "unknown")
+        ):
+            found.append((KernelLine(name, time), True))
+        elif inside := [m[0] + "..." * line.startswith(("...", "…"), m.end()) for m in _UNMISTAKABLE.finditer(line)]:
+            found += [(KernelLine(name, time), True) for name in dict.fromkeys(inside)]
+        elif name and not quotes_source and (name == line or (len(cells) > 2 and re.search(r"\d", line))):
+            found.append((KernelLine(name if _is_likely(name) else f"(line {number})"), False))
+    is_a_list = 2 * sum(is_certain for _, is_certain in found) > sum(map(bool, lines))
+    return [kernel for kernel, is_certain in found if is_certain or is_a_list]
 
 
 def _cells(line: str) -> list[str]:
     return [cell for quoted, bare in _CELL.findall(line) if (cell := (quoted or bare).strip(" ,"))]
 
 
-def _name_in(line: str, cells: Sequence[str], *, is_in_table: bool) -> str | None:
-    is_row = is_in_table and any(char.isdigit() for char in line) and (len(cells) > 2 or line.count(",") > 2)
+def _is_host_row(cells: Sequence[str], header: Sequence[str]) -> bool:
+    """In PyTorch's table, only operators take time on the CPU."""
+    return "Self CPU" in header and any(map(_duration, cells[header.index("Self CPU") :][:1]))
+
+
+def _lists_only_kernels(header: Sequence[str]) -> bool:
+    titles = " ".join(header)
+    return "Name" in titles and ("Instances" in titles or "Time(%)" in titles)
+
+
+def _name_in(cells: Sequence[str]) -> str | None:
     for cell in cells:
         figures = _FIGURES.match(cell)
         name = _whole_name(cell[figures.end() if figures else 0 :])
-        if name and not _HOST.match(name) and _is_kernel(name, is_row):
-            return name
-    match = _UNMISTAKABLE.search(line)
-    return match[0] + "..." * line.startswith(("...", "…"), match.end()) if match else None
+        if name and not _HOST.match(name) and not _NEVER_A_KERNEL.search(name):
+            is_python = "." in own_name(name) or "=" in name.partition("<")[0]
+            return None if is_python else name
+    return None
 
 
 def _whole_name(cell: str) -> str | None:
@@ -82,17 +98,23 @@ def _whole_name(cell: str) -> str | None:
     return name if is_all and re.fullmatch(r"[\w\s:<>(),*&#{}\[\]!.…=+-]+", name) else None
 
 
-def _is_kernel(name: str, is_row: bool) -> bool:
-    own = own_name(name)
-    if "=" in re.sub(r"<.*", "", name) or "." in own:
-        return False  # an assignment, or Python
-    if re.search(r"Desc\b|^nvcuda::", name):
-        return False  # a check in cuDNN's log, or a compiler's complaint
-    if _CXX.match(name) or (re.search(r"[kK]ernel\w*$", own) and own.lower() not in ("kernel", "kernels")):
+def _is_kernel(name: str) -> bool:
+    """By its form alone, wherever it stands."""
+    own, (_, bracket, parameters) = own_name(name), name.partition("(")
+    if _CXX.match(name):
         return True
-    is_compound = "::" in own or "_" in own.strip("_") or re.search(r"[a-z][A-Z]|\d", own)
-    is_known = verdict_by_name(name) != "unknown" or (is_row and ("::" in own or grammar.PRODUCT.search(own)))
-    return bool(is_compound and is_known and not own.isupper())
+    if bracket and not _C_PARAMETERS.search(parameters):
+        return False
+    if re.search(r"\w[kK]ernel\w*$", own) or _FAMILY.match(own):
+        return True
+    conventions = (grammar.NEVER_MATRIX, grammar.MATRIX, grammar.PLAIN_PRODUCT)
+    is_conventional = any(pattern.search(own) for pattern in conventions) and re.search(r"\w_\w|::|\d", own)
+    return bool(is_conventional or (("::" in own or bracket) and verdict_by_name(name) != "unknown"))
+
+
+def _is_likely(name: str) -> bool:
+    """Safe to repeat among other kernels: made of known words, and nothing like a token."""
+    return verdict_by_name(name) != "unknown" and "(" not in name and not re.search(r"[A-Za-z0-9]{24}", name)
 
 
 def _time_in(line: str, cells: Sequence[str], header: Sequence[str]) -> float | None:
@@ -100,7 +122,9 @@ def _time_in(line: str, cells: Sequence[str], header: Sequence[str]) -> float | 
     if column := next((header.index(title) for title in ("Self CUDA", "Self GPU") if title in header), None):
         return _duration(cells[column]) if len(cells) > column else None
     if any("Total Time (ns)" in title for title in header):
-        figures = cells if len(header) > 1 else re.findall(r'"([^"]*)"', line) if line[0] == '"' else line.split(",")
+        figures = (
+            cells if len(header) > 1 else re.findall(r'"([^"]*)"', line) if line.startswith('"') else line.split(",")
+        )
         digits = re.sub(r"[,.\s']", "", figures[1]) if len(figures) > 1 else ""
         return int(digits) / 1e3 if digits.isdecimal() and len(digits) < 20 else None
     return next(filter(None, map(_duration, line.split())), None) if "Time(%)" in "".join(header) else None

@@ -18,6 +18,10 @@ _GET_THE_LOG = (
     "Run again with `CUDNN_LOGLEVEL_DBG=2 CUDNN_LOGDEST_DBG=stderr` (cuDNN 8: `CUDNN_LOGWARN_DBG=1` for the first), "
     "and paste the lines that hold `Reason:`."
 )
+_READ_THE_LOG = (
+    "The log's reasons are not ones that tcwork knows. Each is the condition that failed, and the first is the "
+    "innermost: look for the sizes, strides or types that it names."
+)
 _AUDIT_IT = "Wrap the call in `tc.audit(lambda: ...)`, which sees its types, strides and addresses."
 _GRAPH = ("fixed-engine", "graph-pattern", "shared-memory", "graph-strides", "head-dim")
 
@@ -60,10 +64,20 @@ STATUSES = (
         "Check the `-arch` option, and then the shape.", ("wmma-arch", "wmma-tile"),
     ),
     Status(
+        "Misaligned address", "misaligned.?address",
+        "A kernel made a wide access at an address that is no multiple of its width, and the CUDA context is lost.",
+        "Run the program under `compute-sanitizer`, which names the kernel.", ("wmma-alignment",),
+    ),
+    Status(
+        "The compiler's set-up", r"cannot open source file .(?:mma|cuda_\w+)\.h|invalid value for --gpu-architecture",
+        "NVRTC lacks CUDA's headers, or does not know this card: it is missing a package, or is of another version.",
+        "Run `tcwork doctor`.", ("wmma-headers",),
+    ),
+    Status(
         "A library failed to start or to run",
-        r"(?:CUBLAS|CUDNN)_STATUS_(?:NOT_INITIALIZED|EXECUTION_FAILED|INTERNAL_ERROR|ALLOC_FAILED)"
-        r"|cudnn.status\W{0,3}(?:1001|[45]00\d)\b",
-        "This is not about Tensor Cores as such. It often follows a full GPU memory, or an earlier kernel's fault.",
+        r"(?:CUBLAS|CUDNN)_STATUS_(?!SUCCESS)[A-Z]|cudnn.status\W{0,3}(?:[124678]|100\d|[45]00\d)\b",
+        "This is not about Tensor Cores as such. It often follows a full GPU memory, a mismatched installation or an "
+        "earlier kernel's fault.",
         "Run again with `CUDA_LAUNCH_BLOCKING=1`, so that the first error is reported where it happens.",
     ),
 )  # fmt: skip
@@ -71,4 +85,7 @@ STATUSES = (
 
 def status_in(text: str) -> Status | None:
     one_line = " ".join(text.split())
-    return next((status for status in STATUSES if re.search(status.pattern, one_line, re.IGNORECASE)), None)
+    found = next((status for status in STATUSES if re.search(status.pattern, one_line, re.IGNORECASE)), None)
+    if found and found.next_step == _GET_THE_LOG and "Reason:" in one_line:
+        return found._replace(next_step=_READ_THE_LOG)
+    return found

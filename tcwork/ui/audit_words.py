@@ -38,7 +38,13 @@ def headline(audit: Audit) -> tuple[words.Tone, str]:
         return "slow", "Tensor Cores did not run."
     if sum(f.saved_us + f.unmeasured_us for f in audit.findings) > _WORTH_A_WARNING * audit.gpu_us:
         return "slow", "Tensor Cores ran, but there is time to be saved."
+    if _unexplained_us(audit) > _WORTH_A_WARNING * audit.gpu_us:
+        return "slow", "Tensor Cores ran, but not for all the matrix work."
     return "good", "Tensor Cores ran."
+
+
+def _unexplained_us(audit: Audit) -> float:
+    return sum(row.gpu_us for row in audit.rows if row.could_use and row.verdict == "cuda-cores" and not row.findings)
 
 
 def remarks(audit: Audit) -> list[str]:
@@ -51,6 +57,10 @@ def remarks(audit: Audit) -> list[str]:
     if audit.rows and not any(row.shapes for row in audit.rows) and audit.status == "ran":
         said.append(
             "It holds no shapes, so the advice rests on kernel names. Profile with record_shapes=True for more."
+        )
+    if (plain := _unexplained_us(audit)) > _WORTH_A_WARNING * audit.gpu_us:
+        said.append(
+            f"{share(plain, audit)} of the time is matrix work on plain cores that no known failure mode explains."
         )
     return said
 
@@ -124,7 +134,7 @@ def explained(explanation: Explanation) -> tuple[words.Tone, str]:
     if not explanation.recognised:
         return "neutral", "This text is not recognised."
     if explanation.message:
-        return "neutral", f"{explanation.message.name}: this message does not give its cause."
+        return "neutral", f"{explanation.message.name}: the cause cannot be told from this text."
     if explanation.status != "ran":
         return "bad", f"{explanation.findings[0].title}."
     if not explanation.kernels:

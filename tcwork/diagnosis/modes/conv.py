@@ -124,6 +124,10 @@ def vector_layout(seen: Observation) -> Report:
     "`FMA_MATH` allows none. `TENSOR_OP_MATH` is permission, not a promise: the kernel that ran is the evidence.",
     holds_on="The legacy API. Measured on an H100 with cuDNN 9.",
     reproducer=INT8.replace(math="DEFAULT_MATH"),
+    signs=[
+        sign(r"^(?!.*TENSOR_OP_MATH)(?=.*val=CUDNN_DATA_(?:HALF|INT8|BFLOAT16)).*val=CUDNN_(?:DEFAULT|FMA)_MATH",
+             "The log shows a narrow type, and no math type that allows Tensor Cores.", change(math="TENSOR_OP_MATH")),
+    ],
 )  # fmt: skip
 def math_type(seen: Observation) -> Report:
     if _math_forbids(seen) and seen.may_be_plain and _could_use_tensor_cores(seen):

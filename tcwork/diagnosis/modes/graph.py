@@ -209,5 +209,6 @@ def attention_backend(seen: Observation) -> Report:
     if backend == "math" and seen.may_have_run:
         return "The math back end is forced.", [_LET_CHOOSE]
     if seen.has_run and seen.may_have_launched("softmax", "SoftMax"):
-        return "PyTorch fell back to the math back end.", [change(pad_to=8)] if seen["head_dim"] % 8 else []
+        is_ragged = seen.facts.get("head_dim", 0) % 8
+        return "PyTorch fell back to the math back end.", [change(pad_to=8)] if is_ragged else []
     return None

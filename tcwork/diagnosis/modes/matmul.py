@@ -88,7 +88,8 @@ def operand_layout(seen: Observation) -> Report:
     signs=[
         sign(r"size\(0\) needs to be greater than 16", "An int8 product has 16 rows or fewer.", padding(32)),
         sign("greater than 0 and a multiple of 8", "N or K of an int8 product is no multiple of 8.", padding(16)),
-        sign(r"mat[12].{0,40} divisible by 16", "N or K of an fp8 product is no multiple of 16.", padding(16)),
+        sign(r"(?:mat[12]|self\.size).{0,40} divisible by 16",
+             "N or K of an fp8 product is no multiple of 16.", padding(16)),
     ],
 )  # fmt: skip
 def size_limit(seen: Observation) -> Report:

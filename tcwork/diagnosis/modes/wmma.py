@@ -108,7 +108,8 @@ def wmma_tile(seen: Observation) -> Report:
     holds_on="Documented for every GPU. On an H100, 4 bytes off still ran, and 2 bytes off faulted.",
     reproducer=Wmma(offset=1),
     signs=[
-        sign("misaligned.?address", "Some kernel made a wide access at an address that is no multiple of its width. "
+        sign("ERROR_MISALIGNED_ADDRESS|cudaErrorMisalignedAddress|wmma.{0,2000}misaligned address",
+             "Some kernel made a wide access at an address that is no multiple of its width. "
              "In WMMA code that is a tile's pointer; `compute-sanitizer` names the kernel.", change(offset=0)),
     ],
 )  # fmt: skip
