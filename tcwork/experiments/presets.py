@@ -58,9 +58,9 @@ PRESETS = (
     Preset("Healthy: one tile", Wmma(), "tensor-cores"),
     Preset("Healthy: a whole matrix", Wmma(m=1000, n=600, k=300), "tensor-cores"),
     Preset("One warp a tile", Gemm(rung="warp-tile"), "tensor-cores"),
-    Preset("The best WMMA rung", Gemm(rung="wmma"), "tensor-cores"),
-    Preset("The best wgmma rung", Gemm(rung="wgmma"), "tensor-cores"),
-    Preset("The same, at sizes that it must pad", Gemm(rung="wgmma", m=3000, n=5000, k=1000), "tensor-cores"),
+    Preset("Healthy: the best WMMA rung", Gemm(rung="wmma"), "tensor-cores"),
+    Preset("Healthy: the best wgmma rung", Gemm(rung="wgmma"), "tensor-cores"),
+    Preset("Healthy: the same, at sizes that it pads", Gemm(rung="wgmma", m=3000, n=5000, k=1000), "tensor-cores"),
     Preset("Healthy: cuBLAS", Gemm(), "tensor-cores"),
 )
 

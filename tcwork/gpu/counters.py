@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from ctypes import (
     POINTER,
     addressof,
@@ -16,6 +20,7 @@ from ctypes import (
     c_uint32,
     c_void_p,
 )
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -54,6 +59,14 @@ def _at(buffer: Any) -> c_void_p:
     return c_void_p(addressof(buffer))
 
 
+@contextmanager
+def _our_turn() -> Iterator[None]:
+    """A GPU lends its counters to one process at a time and refuses the others, so a user's notebooks queue."""
+    with Path(tempfile.gettempdir(), f"tcwork-counters-{os.getuid()}.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def match_counts(names: list[str], counts: list[float]) -> dict[str, bool]:
     """Whether each kernel ran matrix instructions. Empty if the rows cannot be those of these launches."""
     if len(counts) != len(names) or not all(count >= 0 for count in counts):
@@ -69,7 +82,8 @@ class Counters:
         self._context = c_void_p()
         ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(self._context))
         _invoke("ProfilerInitialize")
-        self._host = self._open_host()
+        with _our_turn():
+            self._host = self._open_host()
 
         found = _invoke(
             "ProfilerHostGetBaseMetrics",
@@ -104,7 +118,8 @@ class Counters:
         return [sum(_SIGNS[metric] * value for metric, value in row.items()) for row in self.read(call, most_kernels)]
 
     def read(self, call: Call, most_kernels: int) -> list[dict[str, float]]:
-        data = self._profile(call, most_kernels)
+        with _our_turn():
+            data = self._profile(call, most_kernels)
         image = {"image": _at(data), "length": c_size_t(len(data))}
         rows = []
         for index in range(_invoke("RangeProfilerGetCounterDataInfo", **image, ranges=c_size_t()).ranges):
