@@ -8,13 +8,14 @@ from typing import NamedTuple
 from tcwork.diagnosis import cards
 from tcwork.diagnosis.modes.machine import ONE_CUDNN, OPEN_COUNTERS
 from tcwork.errors import TcworkError
-from tcwork.experiments import Attention, Conv, GraphMatmul, Matmul, Wmma
+from tcwork.experiments import Attention, Conv, Gemm, GraphMatmul, Matmul, Wmma
 from tcwork.machine import OLDEST_CARD, OLDEST_DRIVER, find_gpu, gpu_extra
 from tcwork.result import run_on
 from tcwork.sources import Live, counters_wanted, live_source, replay_source
 
 _SMALL_RUNS = (
     Conv(n=2, h=14, w=14), Matmul(m=512, n=384, k=256), GraphMatmul(), Attention(batch=1, seq=128), Wmma(),
+    Gemm(rung="padded", m=256, n=384, k=128),
 )  # fmt: skip
 
 
