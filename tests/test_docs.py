@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from tcwork.bench.ladder_table import ladder_table
+from tcwork.sources import replay_source
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [block for page in PAGES for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)]
@@ -24,3 +27,7 @@ def test_links_lead_somewhere():
     links = [(page, target) for page in PAGES for target in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8"))]
     assert links
     assert [target for page, target in links if not (page.parent / target).exists()] == []
+
+
+def test_the_ladders_figures_are_those_of_the_recording():
+    assert ladder_table(replay_source()) in (ROOT / "docs" / "performance.md").read_text("utf-8")
