@@ -9,4 +9,4 @@ from pathlib import Path
 _SCRATCH = tempfile.TemporaryDirectory()
 os.environ["TCWORK_PROGRESS"] = str(Path(_SCRATCH.name, "progress.json"))
 
-collect_ignore = [] if sys.platform == "linux" else ["05-wmma.ipynb"]  # its cells need the CUDA compiler
+collect_ignore = [] if sys.platform == "linux" else ["05-wmma.ipynb"]  # it needs the CUDA compiler
