@@ -16,7 +16,7 @@ from tcwork.course.exercises import repairs
 from tcwork.course.rehearsal import rehearse
 from tcwork.diagnosis import CATALOGUE
 from tcwork.errors import BadInput
-from tcwork.experiments import Experiment
+from tcwork.experiments import Experiment, from_dict
 from tcwork.experiments.workbook import workbook_experiments
 from tcwork.measurement import Device, Measurement, Reading
 from tcwork.programs.probes import PROBES, Probe
@@ -81,8 +81,10 @@ def _record_with_fixes(recorder: Recorder, experiments: list[Experiment]) -> Non
     with tqdm(total=len(queue), unit="run", mininterval=2) as progress:
         while queue:
             experiment = queue.popleft()
+            # A field that has no effect here may have one after a fix, so both forms have fixes to record.
+            forms = (experiment, from_dict(experiment.to_dict()))
             for finding in run_on(experiment, recorder).findings:
-                for fixed, _ in candidates(experiment, finding):
+                for fixed, _ in (pair for form in forms for pair in candidates(form, finding)):
                     if fixed.key not in known:
                         known.add(fixed.key)
                         queue.append(fixed)

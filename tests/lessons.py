@@ -12,10 +12,10 @@ PATHS = {path.name: path for path in shipped_notebooks()}
 _CHECKED = re.compile(r'check\("([\w-]+)"|exercise=([\w-]+)')
 
 
-def each_lesson():
+def each_lesson(*, runs_its_cells=True):
     def param(lesson):
         path = PATHS[lesson.notebook]
-        compiles = any(cell.startswith("%%cuda") for cell in cells(path, "code"))
+        compiles = runs_its_cells and any(cell.startswith("%%cuda") for cell in cells(path, "code"))
         return pytest.param(path, id=lesson.number, marks=[pytest.mark.compiler] * compiles)
 
     return pytest.mark.parametrize("notebook", [param(lesson) for lesson in LESSONS])

@@ -50,7 +50,7 @@ def test_lessons_link_to_their_neighbours_and_to_nothing_missing():
         assert links <= PATHS.keys()
 
 
-@each_lesson()
+@each_lesson(runs_its_cells=False)
 def test_a_lesson_has_exercises_with_hints_and_solutions(notebook):
     own = [exercise for exercise in EXERCISES.values() if exercise.number.startswith(notebook.name[:2])]
     assert list(tasks(notebook)) == list(solutions(notebook)) == [exercise.id for exercise in own]
@@ -79,7 +79,7 @@ def test_the_recording_answers_a_lesson_and_no_exercise_starts_solved(notebook):
         assert {prediction.answer(choice) for choice in prediction.choices} == {True, False}, prediction
 
 
-@each_lesson()
+@each_lesson(runs_its_cells=False)
 def test_published_solutions_pass(on_hopper, notebook):
     answers = checked_in_python(notebook)
     marks = run_cells(["import tcwork as tc; from tcwork.course import check", *answers.values()])[1:]

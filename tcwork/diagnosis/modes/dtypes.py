@@ -6,6 +6,7 @@ from tcwork.diagnosis import cards
 from tcwork.diagnosis.failure_mode import Change, Report, change, failure_mode, sign
 from tcwork.diagnosis.observation import Observation
 from tcwork.experiments import Matmul
+from tcwork.experiments.fields import Value
 
 _TO_FP16 = "Inputs are rounded to fp16, whose largest value is 65,504."
 _FP16, _TF32 = change(_TO_FP16, dtype="fp16"), change("Inputs are rounded to TF32.", tf32=True)
@@ -36,7 +37,8 @@ def autocast_skipped(seen: Observation) -> Report:
         narrowed = change("The inputs become fp32, and autocast rounds them further.", dtype="fp32")
         return "float64 is not cast.", [_under_autocast(seen, narrowed)]
     if seen["dtype"] == "fp32" and seen["method"] == "out":
-        without_out = change("The output is new, and of the narrow type.", method="plain")
+        wider: dict[str, Value] = {"pad_to": 8} if seen.facts.get("pad_to") == 4 else {}  # enough only for fp32
+        without_out = Change({"method": "plain"} | wider, "The output is new, and of the narrow type.")
         return "A call with `out=` is not cast.", [_under_autocast(seen, without_out)]
     return None
 
