@@ -8,11 +8,14 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tcwork.errors import TcworkError
 from tcwork.files import write_whole
+from tcwork.kernels import digest
 
 FIRST_NOTEBOOK = "00-start-here.ipynb"
+_EDITION = "tcwork_edition"  # in a copy's metadata
 
 
 def shipped_notebooks() -> list[Path]:
@@ -21,18 +24,34 @@ def shipped_notebooks() -> list[Path]:
     return sorted((package / "notebooks").glob("*.ipynb")) or sorted((package.parent / "notebooks").glob("*.ipynb"))
 
 
-def copy_notebooks(folder: Path) -> None:
-    """Output-free copies. A file that is already there is the learner's, and is left alone."""
+def copy_notebooks(folder: Path) -> list[str]:
+    """Output-free copies. A file that is already there is the learner's: it is left alone, and named if outdated."""
     folder.mkdir(parents=True, exist_ok=True)
+    outdated = []
     for original in shipped_notebooks():
-        copy = folder / original.name
+        copy, notebook = folder / original.name, json.loads(original.read_bytes())
         if copy.exists():
+            outdated += [copy.name] if _edition_of(copy) not in (None, _edition(notebook)) else []
             continue
-        notebook = json.loads(original.read_bytes())
+        notebook["metadata"][_EDITION] = _edition(notebook)
         for cell in notebook["cells"]:
             if cell["cell_type"] == "code":
                 cell |= {"outputs": [], "execution_count": None}
         write_whole(copy, json.dumps(notebook, indent=1, ensure_ascii=False) + "\n")
+    return outdated
+
+
+def _edition(notebook: dict[str, Any]) -> str:
+    return digest("\0".join("".join(cell["source"]) for cell in notebook["cells"]))
+
+
+def _edition_of(copy: Path) -> str | None:
+    """What it was copied from; for a copy without a note of that, what it holds. None if it is no notebook."""
+    try:
+        notebook = json.loads(copy.read_bytes())
+        return str(notebook["metadata"].get(_EDITION) or _edition(notebook))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
 
 
 def lab_command(folder: Path, jupyter_arguments: Sequence[str]) -> list[str]:
@@ -47,7 +66,8 @@ def lab_command(folder: Path, jupyter_arguments: Sequence[str]) -> list[str]:
 def open_lab(folder: Path, jupyter_arguments: Sequence[str]) -> int:
     if not shipped_notebooks():
         raise TcworkError("This installation of tcwork has no notebooks. Install it again from a clone.")
-    copy_notebooks(folder)
+    if outdated := copy_notebooks(folder):
+        print(f"There is a newer edition of {', '.join(outdated)}. Yours are untouched; rename one to get the new.")
     print(f"Your copies of the notebooks are in {folder.absolute()}", flush=True)
     command = lab_command(folder, jupyter_arguments)
     if os.name == "posix":

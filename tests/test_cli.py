@@ -153,6 +153,22 @@ def test_learners_get_output_free_copies_and_keep_their_edits(tmp_path):
     assert copy.read_text() == "mine"
 
 
+def test_a_newer_edition_is_announced_and_an_edit_is_not_taken_for_one(tmp_path, monkeypatch):
+    def edit(path):
+        notebook = json.loads(path.read_bytes())
+        notebook["cells"][0]["source"] = "changed"
+        path.write_text(json.dumps(notebook))
+
+    shipped, mine = Path(shutil.copy(lab.shipped_notebooks()[0], tmp_path)), tmp_path / "mine"
+    monkeypatch.setattr(lab, "shipped_notebooks", lambda: [shipped])
+    lab.copy_notebooks(mine)
+    edit(mine / shipped.name)
+    edited = (mine / shipped.name).read_bytes()
+    assert lab.copy_notebooks(mine) == []
+    edit(shipped)
+    assert (lab.copy_notebooks(mine), (mine / shipped.name).read_bytes()) == ([shipped.name], edited)
+
+
 def test_too_old_a_python_gets_the_command_that_mends_it(tmp_path):
     script = shutil.copy(Path(__file__).parents[1] / "scripts" / "bootstrap.py", tmp_path)
     program = f"import runpy, sys; sys.version_info = (3, 9); runpy.run_path({script!r}, run_name='__main__')"

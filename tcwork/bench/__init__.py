@@ -54,7 +54,10 @@ def figures() -> Iterator[Figure | str]:
 def ladder() -> Iterator[str]:
     source = current_source()
     yield f"The ladder, {'live' if isinstance(source, Live) else 'as recorded'} on {source.device().name}"
-    yield ladder_table(source)
+    try:
+        yield ladder_table(source)
+    except TcworkError as error:  # a recording may be older than the ladder
+        yield f"not measured: {error}"
 
 
 def own_speed() -> Iterator[Figure | str]:
