@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,7 +34,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def parse_experiment(kind: str, words: Sequence[str]) -> Experiment:
-    return kind_named(kind).from_fields(parse_pairs(" ".join(words)))
+    # The report's first line echoes the reading, since M×K×N is written too.
+    text = re.sub(r"(?<!\S)([\d,_]+)[xX×]([\d,_]+)[xX×]([\d,_]+)(?!\S)", r"m=\1 n=\2 k=\3", _joined(words))
+    return kind_named(kind).from_fields(parse_pairs(text))
+
+
+def _joined(words: Sequence[str]) -> str:
+    return re.sub(r"=\s+", "=", " ".join(words))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import importlib.metadata
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from tcwork.diagnosis import cards
@@ -24,10 +27,12 @@ class Check(NamedTuple):
     is_fine: bool
     finding: str
     cure: str = ""
+    is_warning: bool = False  # a risk; the runs below show whether it does harm
 
     def __str__(self) -> str:
-        cure = f"\n{'':19}{self.cure}" if self.cure and not self.is_fine else ""
-        return f"{'ok' if self.is_fine else 'NO':3} {self.subject:14} {self.finding}{cure}"
+        cure = f"\n{'':19}{self.cure}" if self.cure and (self.is_warning or not self.is_fine) else ""
+        mark = "??" if self.is_warning else "ok" if self.is_fine else "NO"
+        return f"{mark:3} {self.subject:14} {self.finding}{cure}"
 
 
 def checks() -> Iterator[Check]:
@@ -49,7 +54,35 @@ def checks() -> Iterator[Check]:
     )
     yield Check("GPU", extra is not None, f"{gpu.name}, driver {gpu.driver}", cure)
     if extra is not None:
-        yield from _live_checks(f'In the clone, run: pip install -e ".[{extra}]"')
+        install = f'In the clone, run: pip install -e ".[{extra}]"'
+        yield from _package_checks(extra, install)
+        yield from _live_checks(install)
+
+
+def _package_checks(extra: str, install: str) -> Iterator[Check]:
+    """What the installed packages show, before any of them is loaded."""
+    torch = _version("torch") or ""
+    cudnns = [name for name in ("cu12", "cu13") if _version(f"nvidia-cudnn-{name}")]
+    afresh = f"Run: pip uninstall torch nvidia-cudnn-cu12 nvidia-cudnn-cu13. {install}"
+    if torch.endswith("+cpu"):
+        yield Check("torch", False, f"{torch} is a build without CUDA", afresh)
+    elif cudnns == ["cu13"] and extra == "cu12":
+        needs = f"driver {OLDEST_DRIVER['cu13']} and a Turing card or later"
+        yield Check("torch", False, f"{torch} is built for CUDA 13, which needs {needs}", afresh)
+    if len(cudnns) > 1:
+        yield Check("cuDNN", True, "the cu12 and cu13 wheels have written over each other", afresh, is_warning=True)
+    folders = (Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder)
+    others = [folder for folder in folders if "site-packages" not in folder.parts and any(folder.glob("libcudnn*.so*"))]
+    if cudnns and others:
+        cure = "Take that folder out of LD_LIBRARY_PATH, or run: unset LD_LIBRARY_PATH"
+        yield Check("cuDNN", True, f"there is a second one in {others[0]}", cure, is_warning=True)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def _live_checks(install: str) -> Iterator[Check]:

@@ -142,6 +142,32 @@ def test_doctor_names_the_cure(run, monkeypatch):
         assert cure in run("doctor")[1]
 
 
+@pytest.mark.parametrize(
+    ("driver", "packages", "has_second_cudnn", "said"),
+    [
+        ("580.1", "torch==2.11+cpu", False, "NO  torch          2.11+cpu is a build without CUDA"),
+        ("550.1", "torch==2.11 nvidia-cudnn-cu13==9", False, "needs driver 580"),
+        ("580.1", "torch==2.11 nvidia-cudnn-cu12==9 nvidia-cudnn-cu13==9", False, "??  cuDNN          the cu12 and"),
+        ("580.1", "torch==2.11 nvidia-cudnn-cu13==9", True, "unset LD_LIBRARY_PATH"),
+        ("580.1", "torch==2.11 nvidia-cudnn-cu13==9", False, None),
+    ],
+)
+def test_doctor_reads_the_installed_packages(monkeypatch, tmp_path, driver, packages, has_second_cudnn, said):
+    (tmp_path / ("libcudnn.so.9" if has_second_cudnn else "libother.so")).touch()
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    monkeypatch.setattr(doctor, "find_gpu", lambda: Gpu("T4", driver, (7, 5)))
+    monkeypatch.setattr(doctor, "_version", dict(package.split("==") for package in packages.split()).get)
+    monkeypatch.setattr(doctor, "_live_checks", lambda _: ())
+    lines = [str(check) for check in doctor.checks()][2:]
+    assert [said in line for line in lines] == ([True] if said else [])
+
+
+@pytest.mark.parametrize("shape", ["4096x32x1", "4096×32×1", "4,096X32x1"])
+def test_a_shape_is_read_as_m_n_k_and_echoed(run, shape):
+    status, out, _ = run(f"run graph-matmul {shape} engine=0")
+    assert (status, "m=4096 n=32 k=1" in out.splitlines()[0]) == (0, True)
+
+
 def test_learners_get_output_free_copies_and_keep_their_edits(tmp_path):
     lab.copy_notebooks(tmp_path)
     copy = tmp_path / lab.FIRST_NOTEBOOK

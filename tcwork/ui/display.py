@@ -16,7 +16,7 @@ from tcwork.ui import cards, figures, words
 
 
 def figure_bundle(figure: Figure) -> dict[str, Any]:
-    """Made by hand: plotly's own display code imports nbformat, which can take seconds."""
+    """Built here: plotly's own display code imports nbformat, which can take seconds."""
     plot = figure.to_dict() | {"config": {"displayModeBar": False, "responsive": True}}
     return {"application/vnd.plotly.v1+json": json.loads(json.dumps(plot)), "text/plain": "<figure>"}
 
