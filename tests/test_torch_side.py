@@ -1,5 +1,6 @@
 """Packing, references, flags, the checker and the programs, with torch on the CPU."""
 
+import random
 import sys
 import types
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import tcwork as tc
+from tcwork.course.layouts import memory_order
 from tcwork.gpu.timer import summarize, time_call, time_in_turns
 
 try:
@@ -57,6 +59,18 @@ def test_packing_puts_each_element_where_cudnn_looks(layout, width, offset):
     assert packed.is_contiguous()
     assert all(packed.view(-1)[offset(*index)] == nchw[index] for index in np.ndindex(2, 8, 3, 5))
     assert tensors.unpack(packed, layout).equal(nchw)
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC", "NCHW_VECT_C"])
+def test_packing_agrees_with_the_lessons_picture_at_any_shape(layout):
+    chance = random.Random(0)
+    for _ in range(50):
+        width = chance.choice([4, 32]) if layout == "NCHW_VECT_C" else 1
+        n, vectors, h, w = (chance.randint(1, 3) for _ in range(4))
+        nchw = torch.arange(n * vectors * width * h * w).view(n, -1, h, w)
+        packed = tensors.pack(nchw, layout, width)
+        assert packed.view(-1).tolist() == [nchw.numpy()[at] for at in memory_order(nchw.shape, layout, width)]
+        assert tensors.unpack(packed, layout).equal(nchw)
 
 
 @pytest.mark.parametrize(
