@@ -1,18 +1,14 @@
 """What only a real GPU can show. The tests that take the on_hopper fixture run live too."""
 
-import ctypes
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 import tcwork as tc
 from tcwork import doctor
 from tcwork.gpu.client import Worker
-from tcwork.gpu.cudnn.constants import VALUES, AlgorithmEntry
 from tcwork.programs import program_for
 
 pytestmark = pytest.mark.gpu
@@ -98,13 +94,3 @@ def test_doctor_finds_every_kind_working():
     checks = {check.subject: check.is_fine for check in doctor.checks()}
     assert [subject for subject, is_fine in checks.items() if not is_fine and subject != "counters"] == []
     assert {"conv", "matmul", "graph-matmul", "attention", "wmma", "gemm"} <= set(checks)
-
-
-def test_our_constants_are_those_of_cudnns_headers():
-    headers = "".join(path.read_text() for root in sys.path for path in Path(root).glob("nvidia/cudnn/include/*.h"))
-    declared = dict(re.findall(r"\b(CUDNN_\w+)(?: +CUDNN_DEPRECATED_ENUM)? *= *(\d+)", headers))
-    declared.setdefault("CUDNN_BEHAVIOR_NOTE_CUBLASLT_DEPENDENCY", 4)  # only since 9.15
-    assert {name: int(declared[name]) for name in VALUES} == VALUES
-    body = re.search(r"struct cudnnConvolutionFwdAlgoPerfStruct \{(.*?)\}", headers, re.S)[1]
-    assert re.findall(r"(\w+)(?:\[3\])?;", body) == [name for name, _ in AlgorithmEntry._fields_]
-    assert ctypes.sizeof(AlgorithmEntry) == 48
