@@ -1,10 +1,17 @@
 """Real JupyterLab in Chromium, opened as `tcwork lab` opens it."""
 
+import html
+import re
+from contextlib import suppress
+
 import pytest
 
+import tcwork as tc
 from tcwork.bench import browser
 from tcwork.experiments import KINDS
 from tcwork.experiments.presets import presets_for
+from tcwork.sources import replay_source
+from tcwork.ui import cards, words
 
 pytestmark = pytest.mark.browser
 
@@ -57,9 +64,6 @@ def test_changing_the_layout_changes_the_verdict_and_the_fix_mends_it(page):
 def test_every_preset_fits_the_screen_with_its_plot_and_with_its_code(page, kind):
     from playwright.sync_api import expect
 
-    import tcwork as tc
-    from tcwork.ui import words
-
     panel = open_panel(page, kind)
     room = page.locator(".jp-WindowedPanel-outer").first.bounding_box()["height"]
     for _ in ("plot", "code"):
@@ -70,6 +74,62 @@ def test_every_preset_fits_the_screen_with_its_plot_and_with_its_code(page, kind
             assert panel.bounding_box()["height"] <= room, preset.title
         panel.get_by_role("button", name="Show code").click()
     expect(page.locator("[data-mime-type='application/vnd.jupyter.stderr']")).to_have_count(0)
+
+
+def summary_of(experiment):
+    return " ".join(html.unescape(re.sub("<[^>]+>", "", cards.summary(tc.run(experiment)))).split())
+
+
+def moves_from(experiment, name):
+    """Where this control leads, among the values that it offers."""
+    offered = experiment.specs()[name].options or replay_source().recording.steps(experiment)[name]
+    for value in offered:
+        with suppress(tc.BadInput):
+            yield experiment.replace(**{name: value})
+
+
+def route_through(kind, name):
+    """A preset, and the fewest moves from it that end with this control changing what is shown."""
+    routes = [(preset, preset.experiment, []) for preset in presets_for(kind)]
+    for preset, before, moves in routes:
+        shown = before.active_fields()
+        for after in moves_from(before, name) if name in shown else ():
+            if summary_of(after) != summary_of(before):
+                return preset, [*moves, (name, after)]
+        if len(moves) < 2:  # a hidden control may take two menus to appear
+            menus = [other for other in shown if before.specs()[other].options]
+            routes += [(preset, to, [*moves, (menu, to)]) for menu in menus for to in moves_from(before, menu)]
+    pytest.fail(f"Nothing in the {kind} playground shows an effect of {name}")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_control_gives_the_result_of_its_new_value(page, kind):
+    from playwright.sync_api import expect
+
+    panel = open_panel(page, kind)
+    for field in KINDS[kind].specs():
+        preset, moves = route_through(kind, field)
+        panel.locator("select").first.select_option(label=preset.title)
+        expect(panel).to_contain_text(summary_of(preset.experiment))
+        for name, experiment in moves:
+            spec, value = experiment.specs()[name], getattr(experiment, name)
+            control = panel.locator(f".tcw-field-{name}").locator("select, input")
+            if spec.control == "flag":
+                control.set_checked(value)
+            else:
+                control.select_option(label=spec.captions[spec.options.index(value)] if spec.options else str(value))
+            expect(panel).to_contain_text(summary_of(experiment))
+
+
+@pytest.mark.parametrize("width", [1280, 1920])
+def test_no_playground_is_wider_than_its_cell_and_no_label_is_cut_off(page, width):
+    usual = page.viewport_size
+    page.set_viewport_size({"width": width, "height": usual["height"]})
+    page.wait_for_timeout(1500)
+    parts = page.locator(".tcw-panel, .tcw-output, .tcw-controls .widget-label, .tcw-panel button")
+    cut_off = parts.evaluate_all("all => all.filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.textContent)")
+    page.set_viewport_size(usual)
+    assert (parts.count() > len(KINDS), cut_off) == (True, [])
 
 
 def test_a_lesson_takes_a_prediction_and_keeps_its_figures_when_the_window_changes(page):
