@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from tcwork.errors import BadInput
 from tcwork.experiments import Experiment
+from tcwork.recordings import Recording
 from tcwork.result import Result, run_on
-from tcwork.sources import current_source, replay_source
+from tcwork.sources import Replay, current_source, replay_source
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -23,6 +25,7 @@ class Comparison(Sequence[Result]):
     results: tuple[Result, ...]
     swept: tuple[str, ...] = ()  # the first is the plot's x axis
     labels: tuple[str, ...] = ()  # the user's own, if any
+    gpus: tuple[str, ...] = ()  # of each result, where two are compared
 
     @overload
     def __getitem__(self, index: int) -> Result: ...
@@ -40,16 +43,17 @@ class Comparison(Sequence[Result]):
         columns = ("status", "source", "verdict", "evidence", "gpu_us", "tflops", "correct", "error")
         varied = self.swept or varied_fields([result.experiment for result in self.results])
         return [
-            {name: getattr(result.experiment, name, None) for name in varied}
+            ({"gpu": self.gpus[index]} if self.gpus else {})
+            | {name: getattr(result.experiment, name, None) for name in varied}
             | {name: getattr(result, name) for name in columns}
             | {"findings": [finding.id for finding in result.findings]}
-            for result in self.results
+            for index, result in enumerate(self.results)
         ]
 
     @property
     def recorded_twin(self) -> Comparison | None:
         """The same runs on the recorded card, if this one lacks what any of them needs."""
-        if not any(result.recorded_twin for result in self.results):
+        if self.gpus or not any(result.recorded_twin for result in self.results):
             return None
         recorded = tuple(run_on(result.experiment, replay_source()) for result in self.results)
         return Comparison(recorded, self.swept, self.labels)
@@ -74,13 +78,26 @@ def run(experiment: Experiment) -> Result:
     return run_on(experiment, current_source())
 
 
-def compare(*experiments: Experiment | Mapping[str, Experiment]) -> Comparison:
-    """Runs each experiment, and shows their kernels side by side. One dict gives them labels of your own."""
+def compare(*experiments: Experiment | Mapping[str, Experiment], beside: str | Path | None = None) -> Comparison:
+    """Runs each experiment, and shows their kernels side by side. One dict gives them labels of your own.
+
+    `beside` is a recording of another GPU; its result then follows each of ours.
+    """
     named = experiments[0] if len(experiments) == 1 and isinstance(experiments[0], Mapping) else None
     given: Sequence[Any] = experiments if named is None else list(named.values())
     if not given:
         raise BadInput("compare needs at least one experiment.")
-    return Comparison(_run_all(given), labels=tuple(map(str, named or ())))
+    labels = tuple(map(str, named or ()))
+    if beside is None:
+        return Comparison(_run_all(given), labels=labels)
+    if not isinstance(beside, str | Path):
+        raise BadInput(f"beside must be the path of a recording; got {beside!r}.")
+    other = Replay(Recording.load(Path(beside).expanduser()))
+    pairs = [(result, run_on(result.experiment, other)) for result in _run_all(given)]
+    ours, theirs = (result.device.name for result in pairs[0])
+    gpus = (ours, theirs if theirs != ours else f"{theirs} ({other.recording.path.name})")
+    twice = tuple(label for label in labels for _ in gpus)
+    return Comparison(tuple(itertools.chain(*pairs)), labels=twice, gpus=gpus * len(pairs))
 
 
 def sweep(experiment: Experiment, /, **values: Iterable[object]) -> Comparison:

@@ -44,6 +44,28 @@ def test_round_trip_with_a_line_for_each_entry(small):
     assert sum(line.startswith('{"experiment"') for line in small.path.read_text().splitlines()) == len(SOME)
 
 
+def test_another_gpus_recording_stands_beside_ours(small, shown):
+    small.device = dataclasses.replace(small.device, name="<i>Other</i>")
+    small.save()
+    both = tc.compare({"held": INT8, "absent": tc.Conv()}, beside=str(small.path))
+    ours = replay_source().device().name
+    assert [(row["gpu"], row["status"]) for row in both.rows] == [
+        (ours, "ran"), ("<i>Other</i>", "ran"), (ours, "ran"), ("<i>Other</i>", "not-recorded"),
+    ]  # fmt: skip
+    both._ipython_display_()
+    page = shown.html
+    assert "held · &lt;i&gt;Other" in page
+    assert "Recorded on &lt;i&gt;Other" in page
+    assert f"Recorded on {ours}" in page
+
+
+def test_two_recordings_of_one_card_are_told_apart_and_a_bad_path_is_named(small):
+    assert tc.compare(INT8, beside=small.path).rows[1]["gpu"].endswith("(small.json)")
+    for path, message in [(small.path.with_name("none.json"), "none.json cannot be read"), (3, "beside must be")]:
+        with pytest.raises(tc.BadInput, match=message):
+            tc.compare(INT8, beside=path)
+
+
 def test_a_version_1_file_still_opens(monkeypatch):
     monkeypatch.setenv("TCWORK_RECORDING", str(Path(__file__).parent / "data" / "recording-v1.json"))
     assert repr(tc.run(INT8)) == "Conv(dtype='int8'): ran, tensor-cores; findings: none"

@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -278,3 +280,10 @@ def test_every_status_displays_with_a_plain_form_that_has_no_timings(monkeypatch
     assert bundles[0]["text/plain"] == repr(result)
     assert words.headline(result)[1] in bundles[0]["text/html"]
     assert not any("µs" in bundle["text/plain"] for bundle in bundles)
+
+
+def test_on_colab_a_figure_is_html_in_which_labels_stay_text(monkeypatch, shown):
+    monkeypatch.setitem(sys.modules, "google.colab", SimpleNamespace())
+    tc.compare({"</script><img src=x>": tc.Conv()})._ipython_display_()
+    assert "Plotly.newPlot" in shown.html
+    assert "<img" not in shown.html

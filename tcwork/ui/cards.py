@@ -118,7 +118,8 @@ def results_table(results: Sequence[Result], labels: Sequence[str]) -> str:
 
 
 def provenance(results: Sequence[Result]) -> str:
-    return soft(words.provenance(next((result for result in results if result.source), results[0])))
+    measured = [result for result in results if result.source] or results[:1]
+    return "".join(map(soft, dict.fromkeys(map(words.provenance, measured))))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

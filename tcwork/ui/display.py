@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,10 @@ from tcwork.ui import cards, figures, words
 
 def figure_bundle(figure: Figure) -> dict[str, Any]:
     """Built here: plotly's own display code imports nbformat, which can take seconds."""
-    plot = figure.to_dict() | {"config": {"displayModeBar": False, "responsive": True}}
+    config = {"displayModeBar": False, "responsive": True}
+    if "google.colab" in sys.modules:  # there plotly's own renderer draws through HTML too
+        return {"text/html": figure.to_html(config=config, include_plotlyjs="cdn"), "text/plain": "<figure>"}
+    plot = figure.to_dict() | {"config": config}
     return {"application/vnd.plotly.v1+json": json.loads(json.dumps(plot)), "text/plain": "<figure>"}
 
 
@@ -28,7 +32,10 @@ def comparison_figure(comparison: Comparison) -> Figure:
 
 
 def labels_of(comparison: Comparison) -> Sequence[str]:
-    return comparison.labels or words.labels([result.experiment for result in comparison])
+    labels = comparison.labels or words.labels([result.experiment for result in comparison])
+    if not comparison.gpus:
+        return labels
+    return [f"{label} · {gpu.removeprefix('NVIDIA ')}" for label, gpu in zip(labels, comparison.gpus, strict=True)]
 
 
 def show_result(result: Result) -> None:
