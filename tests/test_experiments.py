@@ -63,6 +63,8 @@ def test_dtype_spellings(clean, typed):
         (tc.GraphMatmul, "engine", "CUDNN_HEUR_MODE_FALLBACK", "FALLBACK"),
         (tc.GraphMatmul, "engine", "12", 12),
         (tc.Attention, "target_arch", "SM86", "sm_86"),
+        (tc.Attention, "target_arch", 3090, "sm_86"),
+        (tc.Wmma, "target_arch", "RTX 2080 ti", "sm_75"),
         (tc.Wmma, "tile", "32×8×16", "32x8x16"),
     ],
 )
