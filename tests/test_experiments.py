@@ -126,6 +126,13 @@ def test_defaults_never_change_since_recordings_leave_them_out():
         assert defaults.items() <= KINDS[kind].defaults().items()
 
 
+def test_every_kind_names_the_fields_of_its_shape():
+    assert {name: " ".join(kind.shape_fields) for name, kind in KINDS.items()} == {
+        "conv": "n c h w k r", "matmul": "m n k batch", "graph-matmul": "m n k",
+        "attention": "batch heads seq head_dim", "wmma": "m n k", "gemm": "m n k",
+    }  # fmt: skip
+
+
 def test_operation_counts():
     assert tc.Conv(n=2, c=4, k=6, h=5, w=7, stride=2, groups=2).operations == 2 * 2 * 6 * 3 * 4 * 2 * 9
     assert tc.Matmul(m=2, n=3, k=5, batch=7, pad_to=8).operations == 2 * 210

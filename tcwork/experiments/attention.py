@@ -22,6 +22,7 @@ class Attention(Experiment):
     """Paths chained and split compute (Q Kᵀ) V. Paths sdpa and torch scale the scores and add a softmax."""
 
     kind: ClassVar[str] = "attention"
+    shape_fields: ClassVar[tuple[str, ...]] = ("batch", "heads", "seq", "head_dim")
 
     path: str = choice(
         "sdpa", "Path", "chained: two matmuls in one graph. split: a graph for each, with stored scores. "

@@ -23,6 +23,7 @@ class Experiment(ABC):
     """
 
     kind: ClassVar[str]
+    shape_fields: ClassVar[tuple[str, ...]]  # for users' programs; tcwork itself does not read it
 
     def __new__(cls, **fields: object) -> Self:
         for name in fields.keys() - cls.specs().keys():

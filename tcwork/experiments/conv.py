@@ -25,6 +25,7 @@ class Conv(Experiment):
     """K square filters over N images of C channels, by default with r // 2 zeros around each image."""
 
     kind: ClassVar[str] = "conv"
+    shape_fields: ClassVar[tuple[str, ...]] = ("n", "c", "h", "w", "k", "r")
 
     layout: str = choice("NHWC", "Layout", "The order of the elements in memory", TENSOR_LAYOUTS)
     dtype: str = choice(

@@ -51,6 +51,7 @@ class Gemm(Experiment):
     """C (m × n) = A (m × k) times B (k × n, column-major), all fp16, summed in fp32."""
 
     kind: ClassVar[str] = "gemm"
+    shape_fields: ClassVar[tuple[str, ...]] = ("m", "n", "k")
 
     rung: str = choice(
         "cublas", "Rung", "wmma, mma and wgmma name the best rung of each family",

@@ -15,6 +15,7 @@ class GraphMatmul(Experiment):
     """Row-major A (m × k) times B (k × n), summed in fp32."""
 
     kind: ClassVar[str] = "graph-matmul"
+    shape_fields: ClassVar[tuple[str, ...]] = ("m", "n", "k")
 
     engine: int | str = choice(
         "A", "Engine", "A heuristic mode that picks one, or a fixed engine index",

@@ -36,6 +36,7 @@ class Matmul(Experiment):
     """A (m × k) times B (k × n), `batch` times."""
 
     kind: ClassVar[str] = "matmul"
+    shape_fields: ClassVar[tuple[str, ...]] = ("m", "n", "k", "batch")
 
     dtype: str = choice(
         "fp16", "Data type", "The type in which A and B are stored",

@@ -18,6 +18,7 @@ class OwnKernel(Experiment):
     """C (m × n, fp32) = A (m × k, fp16) B (k × n, fp16), with one block for each square tile of C."""
 
     kind: ClassVar[str] = "cuda"
+    shape_fields: ClassVar[tuple[str, ...]] = ("m", "n", "k")
 
     source: str = text("Source", "CUDA C++ that defines the kernel matmul")
     data: str = choice("random", "Values", "All-ones input hides most mistakes", {"random": "randn", "ones": ""})

@@ -30,6 +30,7 @@ class Wmma(Experiment):
     """A (m × k) times B (k × n); each warp computes one tile of the product."""
 
     kind: ClassVar[str] = "wmma"
+    shape_fields: ClassVar[tuple[str, ...]] = ("m", "n", "k")
 
     dtype: str = choice("fp16", "Data type", "The type of the fragments of A and B", dtypes(*TILES))
     tile: str = choice(
