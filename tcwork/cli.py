@@ -34,13 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def parse_experiment(kind: str, words: Sequence[str]) -> Experiment:
+    text = re.sub(r"=\s+", "=", " ".join(words))  # else the value in `tile= 32x8x16` would be read as a shape
     # The report's first line echoes the reading, since M×K×N is written too.
-    text = re.sub(r"(?<!\S)([\d,_]+)[xX×]([\d,_]+)[xX×]([\d,_]+)(?!\S)", r"m=\1 n=\2 k=\3", _joined(words))
+    text = re.sub(r"(?<!\S)([\d,_]+)[xX×]([\d,_]+)[xX×]([\d,_]+)(?!\S)", r"m=\1 n=\2 k=\3", text)
     return kind_named(kind).from_fields(parse_pairs(text))
-
-
-def _joined(words: Sequence[str]) -> str:
-    return re.sub(r"=\s+", "=", " ".join(words))
 
 
 def _parser() -> argparse.ArgumentParser:

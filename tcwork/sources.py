@@ -171,8 +171,9 @@ def live_source() -> Live:
         return _live()
 
 
-def replay_source() -> Replay:
-    path = Path(os.environ.get("TCWORK_RECORDING", "").strip() or SHIPPED).expanduser()
+def replay_source(path: Path | None = None) -> Replay:
+    """Of this file, or else the one that TCWORK_RECORDING names, or the shipped one. Each is read once."""
+    path = path or Path(os.environ.get("TCWORK_RECORDING", "").strip() or SHIPPED).expanduser()
     with _creating:
         return _replay(path.absolute())
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tcwork.auditing.trace import Call
+from tcwork.diagnosis.inference import with_math_dtype
 from tcwork.errors import BadInput
 from tcwork.experiments import Attention, Conv, Experiment, Matmul
 from tcwork.experiments.vocabulary import DTYPES, canonical
@@ -70,12 +71,6 @@ def read(call: Call, known: Mapping[str, Any]) -> Reading:
         if reader and (reading := reader(call, dict(known))):
             return reading
     return Reading(with_math_dtype(dict(known)), shapes=", ".join(_shape(t.dims) for t in tensors(call)[:3]))
-
-
-def with_math_dtype(facts: Facts) -> Facts:
-    if dtype := facts.get("dtype"):
-        facts["math_dtype"] = {"fp32": "tf32", "complex64": "tf32", "complex32": "fp16"}.get(dtype, dtype)
-    return facts
 
 
 def _product(call: Call, facts: Facts) -> Reading | None:

@@ -9,7 +9,7 @@ import ipywidgets as widgets
 
 from tcwork.course.formats import FORMATS
 from tcwork.course.layouts import Index, memory_order
-from tcwork.ui import cards
+from tcwork.ui import cards, words
 
 _SHAPE = (1, 8, 2, 3)
 _ORDERS = {
@@ -92,12 +92,7 @@ def _bits_row(name: str, x: float) -> str:
     stored = FORMATS[name].store(x)
     parts = {"sign": stored.sign, "exponent": stored.exponent, "mantissa": stored.mantissa}
     bits = "".join(f'<span class="tcw-{part}">{digits}</span>' for part, digits in parts.items() if digits)
-    if not math.isfinite(stored.value):
-        error = "overflow"
-    else:
-        error = (
-            f"{abs(stored.value / x - 1):.1e}".replace("e-0", "e-").replace("e+00", "") if stored.value != x else "0"
-        )
+    error = "overflow" if not math.isfinite(stored.value) else words.two_digits(abs(stored.value / x - 1) if x else 0)
     largest = f"{FORMATS[name].largest:,.{5 if FORMATS[name].largest < 1e6 else 2}g}"
     cells = (f"<b>{name}</b>", bits, f"{stored.value:.9g}", error, largest)
     return f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"

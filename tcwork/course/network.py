@@ -64,7 +64,7 @@ def show_steps() -> None:
     show_figure(stacked_bars(bars, "Wall time of a step"))
     rows = (
         [label, words.duration(t["wall_us"]), f"{readings['']['wall_us'] / t['wall_us']:.2f}×",
-         *(f"{t[name]:.1e}".replace("e-0", "e-") if t[name] else "0" for name in ("logits", "gradient"))]
+         *(words.two_digits(t[name]) for name in ("logits", "gradient"))]
         for label, t in times.items()
     )  # fmt: skip
     table = cards.table(["Fixes", "Step", "Speed-up", "Change in the logits", "In the first layer's gradient"], rows)

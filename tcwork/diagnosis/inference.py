@@ -14,8 +14,13 @@ def facts_from_names(names: Iterable[str]) -> dict[str, Any]:
     math_dtype = next(filter(None, map(input_type, products)), None)
     if math_dtype is None:
         return {}
-    dtype = "fp32" if math_dtype == "tf32" else math_dtype
-    return {"dtype": dtype, "math_dtype": "tf32" if dtype in ("fp32", "complex64") else dtype}
+    return with_math_dtype({"dtype": "fp32" if math_dtype == "tf32" else math_dtype})
+
+
+def with_math_dtype(facts: dict[str, Any]) -> dict[str, Any]:
+    if dtype := facts.get("dtype"):
+        facts["math_dtype"] = {"fp32": "tf32", "complex64": "tf32", "complex32": "fp16"}.get(dtype, dtype)
+    return facts
 
 
 def likeliest_device(names: Iterable[str]) -> Device | None:

@@ -41,7 +41,11 @@ def duration(microseconds: float) -> str:
 def relative_error(result: Result) -> str:
     if result.error is None:
         return "NaN or inf"
-    return f"{result.error:.1e}".replace("e-0", "e-").replace("e+00", "") if result.error else "0"
+    return two_digits(result.error)
+
+
+def two_digits(error: float) -> str:
+    return f"{error:.1e}".replace("e-0", "e-").replace("e+00", "") if error else "0"
 
 
 def rate(result: Result) -> str:

@@ -15,7 +15,8 @@ from tcwork.course.formats import FORMATS
 from tcwork.course.layouts import memory_order
 from tcwork.diagnosis.kernel_names import decode, short_name
 from tcwork.experiments import Conv, Matmul
-from tcwork.recordings import SHIPPED, Recording
+from tcwork.recordings import SHIPPED
+from tcwork.sources import replay_source
 
 Answer = Callable[..., Any]
 
@@ -66,7 +67,7 @@ class KernelNames(Exercise):
     """Marked against the hardware counters of the shipped recording."""
 
     def mark(self, answer: object) -> Mark:
-        recording = Recording.load(SHIPPED)
+        recording = replay_source(SHIPPED).recording
         runs = (
             Matmul(dtype="fp32"),
             Matmul(dtype="fp64"),
