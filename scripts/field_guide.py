@@ -40,8 +40,7 @@ def entry(mode: FailureMode, result: Result | None) -> list[str]:
         fields = result.experiment.to_dict()
         lines.append(f"- Reproduce: `tcwork run {fields.pop('kind')} {describe_fields(fields)}`")
         if result.reason:
-            # After cuDNN's bare status comes its real reason.
-            said = result.reason.splitlines()[: 2 if result.measurement.library_calls else 1]
+            said = words.reason_opening(result)
             lines.append(f"- It says: `{shorten(': '.join(said), 170, placeholder=' …')}`")
         own = next(finding.fix for finding in result.findings if finding.id == mode.id)
         if own and not own.items() <= result.fix().changes.items():

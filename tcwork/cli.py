@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,10 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def parse_experiment(kind: str, words: Sequence[str]) -> Experiment:
-    text = re.sub(r"=\s+", "=", " ".join(words))  # else the value in `tile= 32x8x16` would be read as a shape
-    # The report's first line echoes the reading, since M×K×N is written too.
-    text = re.sub(r"(?<!\S)([\d,_]+)[xX×]([\d,_]+)[xX×]([\d,_]+)(?!\S)", r"m=\1 n=\2 k=\3", text)
-    return kind_named(kind).from_fields(parse_pairs(text))
+    return kind_named(kind).from_fields(parse_pairs(" ".join(words)))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -152,10 +148,11 @@ def _doctor(_: argparse.Namespace) -> int:
 
 def _record(arguments: argparse.Namespace) -> int:
     from tcwork.lab import shipped_notebooks
+    from tcwork.lessons import LESSONS
     from tcwork.record import planned_experiments, record
     from tcwork.sources import live_source
 
-    lessons = [path for path in shipped_notebooks() if path.name[0].isdigit()]
+    lessons = [path for path in shipped_notebooks() if path.name in {lesson.notebook for lesson in LESSONS}]
     recording = record(live_source(), arguments.out, planned_experiments(), lessons)
     print(f"{recording.path} holds {len(recording):,} results. Set TCWORK_RECORDING to it to replay them.")
     return 0

@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import importlib.metadata
 import os
+import shlex
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from tcwork.diagnosis import cards
 from tcwork.diagnosis.modes.machine import ONE_CUDNN, OPEN_COUNTERS
+from tcwork.diagnosis.observation import MIXED_LIBRARIES
 from tcwork.errors import TcworkError
 from tcwork.experiments import Attention, Conv, Gemm, GraphMatmul, Matmul, Wmma
-from tcwork.machine import OLDEST_CARD, OLDEST_DRIVER, find_gpu, gpu_extra
-from tcwork.result import run_on
+from tcwork.machine import INSTALL_DRIVER, OLDEST_CARD, OLDEST_DRIVER, Absence, gpu_extra, survey
+from tcwork.result import Result, run_on
 from tcwork.sources import Live, counters_wanted, live_source, replay_source
 
 _SMALL_RUNS = (
     Conv(n=2, h=14, w=14), Matmul(m=512, n=384, k=256), GraphMatmul(), Attention(batch=1, seq=128), Wmma(),
     Gemm(rung="padded", m=256, n=384, k=128),
 )  # fmt: skip
+# The two cuDNN wheels write the same files, and so do the two of CuPy.
+_CUDA_WHEELS = {f"cu{major}": {"cuDNN": f"nvidia-cudnn-cu{major}", "CuPy": f"cupy-cuda{major}x"} for major in (12, 13)}
+_USE_RECORDINGS = "To see them at work, run: TCWORK_MODE=replay tcwork lab"
 
 
 class Check(NamedTuple):
@@ -38,39 +44,39 @@ class Check(NamedTuple):
 def checks() -> Iterator[Check]:
     recording = replay_source().recording
     yield Check("recording", True, f"{len(recording):,} results from {recording.device.name}")
-    gpu = find_gpu()
-    if gpu is None:
-        cure = (
-            "The workbook shows recorded results. With an NVIDIA card on Linux, install its driver and run `make lab`."
-        )
-        yield Check("GPU", False, "nvidia-smi shows none", cure)
-        return
-    extra = gpu_extra(gpu)
-    is_old_card = gpu.capability < OLDEST_CARD["cu12"]
-    cure = (
-        "The card is older than Volta; use the recordings."
-        if is_old_card
-        else f"Install driver {OLDEST_DRIVER['cu12']} or later."
-    )
-    yield Check("GPU", extra is not None, f"{gpu.name}, driver {gpu.driver}", cure)
-    if extra is not None:
-        install = f'In the clone, run: pip install -e ".[{extra}]"'
-        yield from _package_checks(extra, install)
-        yield from _live_checks(install)
+    gpu = survey()
+    if isinstance(gpu, Absence):
+        yield Check("GPU", False, gpu.cause, gpu.cure)
+    elif gpu.capability < OLDEST_CARD["cu12"]:
+        yield Check("GPU", False, f"{gpu.name} is older than Volta, and has no Tensor Cores", _USE_RECORDINGS)
+    elif (extra := gpu_extra(gpu)) is None:
+        yield Check("GPU", False, f"{gpu.name}: driver {gpu.driver} is too old for the CUDA wheels", INSTALL_DRIVER)
+    else:
+        yield Check("GPU", True, f"{gpu.name}, driver {gpu.driver}")
+        yield from _package_checks(extra)
+        yield from _live_checks(extra)
 
 
-def _package_checks(extra: str, install: str) -> Iterator[Check]:
+def _install(extra: str, *, afresh: bool = False) -> str:
+    """Through this very Python, where pip knows tcwork's extras, however tcwork was installed."""
+    pip = f"{shlex.quote(sys.executable)} -m pip"
+    clashing = ["torch", *(name for names in _CUDA_WHEELS.values() for name in names.values())]
+    removal = f"{pip} uninstall -y {' '.join(filter(_version, clashing))} && " if afresh else ""
+    return f'Run: {removal}{pip} install "tcwork[{extra}]"'
+
+
+def _package_checks(extra: str) -> Iterator[Check]:
     """What the installed packages show, before any of them is loaded."""
-    torch = _version("torch") or ""
-    cudnns = [name for name in ("cu12", "cu13") if _version(f"nvidia-cudnn-{name}")]
-    afresh = f"Run: pip uninstall torch nvidia-cudnn-cu12 nvidia-cudnn-cu13. {install}"
+    torch, afresh = _version("torch") or "", _install(extra, afresh=True)
+    wheels = {name: cuda for cuda, names in _CUDA_WHEELS.items() for name in names.values() if _version(name)}
+    cudnns = [cuda for cuda, names in _CUDA_WHEELS.items() if names["cuDNN"] in wheels]
     if torch.endswith("+cpu"):
         yield Check("torch", False, f"{torch} is a build without CUDA", afresh)
     elif cudnns == ["cu13"] and extra == "cu12":
         needs = f"driver {OLDEST_DRIVER['cu13']} and a Turing card or later"
         yield Check("torch", False, f"{torch} is built for CUDA 13, which needs {needs}", afresh)
-    if len(cudnns) > 1:
-        yield Check("cuDNN", True, "the cu12 and cu13 wheels have written over each other", afresh, is_warning=True)
+    if len(set(wheels.values())) > 1:
+        yield Check("packages", True, f"cu12 and cu13 are mixed: {', '.join(wheels)}", afresh, is_warning=True)
     folders = (Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder)
     others = [folder for folder in folders if "site-packages" not in folder.parts and any(folder.glob("libcudnn*.so*"))]
     if cudnns and others:
@@ -85,32 +91,41 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _live_checks(install: str) -> Iterator[Check]:
+def _live_checks(extra: str) -> Iterator[Check]:
     try:
         source = live_source()
         device = source.worker.device()
     except TcworkError as error:
-        yield Check("libraries", False, _first_sentences(error), install)
+        said = _first_sentences(error)
+        cure = ONE_CUDNN if MIXED_LIBRARIES.search(said) else _install(extra, afresh=bool(_version("torch")))
+        yield Check("libraries", False, said, cure)
         return
-    yield Check("libraries", True, device.software)
+    yield Check("libraries", True, f"{device.software}; on the {device.name}")
     if not cards.has_tensor_cores(device):
-        yield Check("Tensor Cores", False, "this card has none", "To see them at work: TCWORK_MODE=replay tcwork lab")
+        yield Check("Tensor Cores", False, "this card has none", _USE_RECORDINGS)
+    was_shared = False
     for experiment in _SMALL_RUNS:
         try:
             result = run_on(experiment, source)
         except TcworkError as error:
-            yield Check(experiment.kind, False, _first_sentences(error), install)
-            continue
-        said = (result.reason or "wrong numbers").splitlines()[0]
-        cures = {"wmma-headers": install, "library-mismatch": ONE_CUDNN}
-        cure = next((cures[finding.id] for finding in result.findings if finding.id in cures), "")
-        yield Check(
-            experiment.kind,
-            bool(result.correct),
-            f"runs on {result.verdict}" if result.correct else said,
-            cure,
-        )
+            yield Check(experiment.kind, False, _first_sentences(error), _install(extra))
+        else:
+            was_shared |= result.measurement.gpu_was_shared
+            yield _outcome(result, extra)
     yield _counters(source)
+    if was_shared:
+        yield Check("timings", True, "another process is using the GPU", "To see which, run: nvidia-smi", True)
+
+
+def _outcome(result: Result, extra: str) -> Check:
+    kind, reason = result.experiment.kind, result.reason or "wrong numbers"
+    if result.correct:
+        return Check(kind, True, f"runs on {result.verdict}")
+    if "crt/mma.h" in reason:
+        return Check(kind, False, "the compiler cannot find crt/mma.h", _install(extra))
+    if MIXED_LIBRARIES.search(reason):
+        return Check(kind, False, "parts of two cuDNN versions are loaded", ONE_CUDNN)
+    return Check(kind, False, reason.splitlines()[0], f"For the cause, run: tcwork run {kind}")
 
 
 def _counters(source: Live) -> Check:

@@ -11,3 +11,12 @@ class BadInput(TcworkError, ValueError):
 
 class NoGpu(TcworkError):
     """The user's own code was not run, for want of a GPU."""
+
+
+class MissingPackage(TcworkError):
+    """This kind of experiment cannot run here; the others can."""
+
+
+def message_for(error: BaseException) -> str:
+    """Ours speak for themselves; any other needs its type."""
+    return str(error) if isinstance(error, TcworkError) else f"{type(error).__name__}: {error}"

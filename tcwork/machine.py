@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import platform
+import re
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 OLDEST_DRIVER = {"cu13": 580, "cu12": 525}
 OLDEST_CARD = {"cu13": (7, 5), "cu12": (7, 0)}  # of the torch builds in each extra
+INSTALL_DRIVER = (
+    f"Install driver {OLDEST_DRIVER['cu12']} or later, and reboot. "
+    "On Ubuntu: sudo ubuntu-drivers install; on Debian: sudo apt install nvidia-driver"
+)
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_NVIDIA, _GRAPHICS_CLASS = "0x10de", "0x03"
 
 
 @dataclass(frozen=True)
@@ -19,29 +29,69 @@ class Gpu:
     capability: tuple[int, int]
 
 
-@cache
+@dataclass(frozen=True)
+class Absence:
+    """Why there is no GPU to run on."""
+
+    cause: str
+    cure: str
+    is_fault: bool = False  # there is a card, which its owner will expect to be used
+
+
 def find_gpu() -> Gpu | None:
+    found = survey()
+    return found if isinstance(found, Gpu) else None
+
+
+def has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
+
+
+@cache
+def survey() -> Gpu | Absence:
     """Asks nvidia-smi, so that no CUDA context is made in the caller's process."""
     if platform.system() != "Linux":
-        return None
-    first_visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
-    if not first_visible or first_visible.startswith("-"):
-        return None
-    # nvidia-smi cannot be asked about a MIG instance by name; the first card stands for it.
-    selector = "0" if first_visible.startswith("MIG-") else first_visible
-    command = [
-        "nvidia-smi",
-        f"--id={selector}",
-        "--query-gpu=name,driver_version,compute_cap",
-        "--format=csv,noheader",
-    ]
+        return Absence("this system is not Linux", "The workbook shows recorded results.")
+    command = ["nvidia-smi", "--query-gpu=index,uuid,name,driver_version,compute_cap", "--format=csv,noheader"]
     try:
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout
-        name, driver, capability = (part.strip() for part in answer.strip().rsplit(",", 2))
-        major, minor = map(int, capability.split("."))
-    except (OSError, subprocess.SubprocessError, ValueError):
-        return None
-    return Gpu(name, driver, (major, minor))
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=20)
+    except FileNotFoundError:
+        return _without_driver()
+    except (OSError, subprocess.SubprocessError) as error:
+        return _driver_fault(str(error))
+    # One broken card makes nvidia-smi fail, though it still lists the others.
+    rows = re.findall(r"^(\d+), (\S+), (.+), ([\d.]+), (\d+)\.(\d+)\s*$", done.stdout, re.MULTILINE)
+    if not rows:
+        return _driver_fault(done.stdout + done.stderr)
+
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", rows[0][0])
+    first = visible.split(",")[0].strip()
+    for index, uuid, name, driver, major, minor in rows:
+        # CUDA takes any prefix of a UUID. This list has no MIG instances, so the first card stands for one.
+        if first == index or (first.startswith("GPU-") and uuid.startswith(first)) or first.startswith("MIG-"):
+            return Gpu(name, driver, (int(major), int(minor)))
+    cause = f"CUDA_VISIBLE_DEVICES={visible!r} hides the {rows[0][2]}"
+    return Absence(cause, "Run: unset CUDA_VISIBLE_DEVICES", is_fault=first not in ("", "-1"))
+
+
+def _without_driver() -> Absence:
+    for device in _PCI_DEVICES.glob("*"):
+        with suppress(OSError):
+            vendor, device_class = ((device / name).read_text(encoding="ascii") for name in ("vendor", "class"))
+            if vendor.startswith(_NVIDIA) and device_class.startswith(_GRAPHICS_CLASS):
+                cure = f"{INSTALL_DRIVER}. A container needs: docker run --gpus all"
+                return Absence("there is an NVIDIA card, but no driver", cure, is_fault=True)
+    return Absence(
+        "no NVIDIA card or driver was found", f"The workbook shows recorded results. With a card: {INSTALL_DRIVER}"
+    )
+
+
+def _driver_fault(said: str) -> Absence:
+    if "compute_cap" in said and "not a valid field" in said:
+        return Absence("the driver is too old for the CUDA wheels", INSTALL_DRIVER, is_fault=True)
+    cure = "The driver was upgraded while in use. Run: sudo reboot" if "version mismatch" in said else INSTALL_DRIVER
+    first_line = said.strip().partition("\n")[0].removesuffix(".")
+    return Absence(f"nvidia-smi fails ({first_line or 'it says nothing'})", cure, is_fault=True)
 
 
 def gpu_extra(gpu: Gpu | None) -> str | None:

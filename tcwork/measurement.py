@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Status = Literal["ran", "refused", "crashed", "not-recorded"]
+SHARED_GPU = "Another process was using the GPU, so this timing may be too long."
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Reading:
 
     device: Device
     values: dict[str, Any]
+    gpu_was_shared: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Measurement:
     source_hash: str | None = None
     resources: dict[str, int] | None = None  # of a rung's kernel: registers a thread, shared_bytes and threads a block
     profile: dict[str, float] | None = None  # of a rung's kernel, from the hardware counters
+    gpu_was_shared: bool = False  # with another process, while it was timed
 
     def with_counters(self, counted: dict[str, bool]) -> Measurement:
         """The same run with these counter readings, by kernel name, and no others."""

@@ -34,10 +34,11 @@ class Recorder(Replay):
         super().__init__(recording)
         self.asked: list[Experiment] = []
         self._live, self._saved_at = live, time.monotonic()
+        self._seen: set[object] = set()
 
     def stages(self, experiment: Experiment) -> Iterator[Measurement]:
         self.asked.append(experiment)
-        if self.recording.get(experiment) is None:
+        if self._is_wanting(self.recording.get(experiment), experiment.key):
             self.recording.add(experiment, run_on(experiment, self._live).measurement)
         if time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS:
             self.recording.save()
@@ -45,9 +46,15 @@ class Recorder(Replay):
         return super().stages(experiment)
 
     def probe(self, probe: Probe) -> Reading:
-        if self.recording.reading(probe) is None:
+        if self._is_wanting(self.recording.reading(probe), probe.name):
             self.recording.add_reading(probe, self._live.probe(probe))
         return super().probe(probe)
+
+    def _is_wanting(self, held: Measurement | Reading | None, key: object) -> bool:
+        """A timing that another process disturbed is taken again, once a recording run."""
+        is_first = key not in self._seen
+        self._seen.add(key)
+        return held is None or (held.gpu_was_shared and is_first)
 
 
 def planned_experiments() -> list[Experiment]:

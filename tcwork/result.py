@@ -13,11 +13,11 @@ from tcwork.diagnosis import Finding, cards, diagnose
 from tcwork.diagnosis.evidence import Evidence, JudgedKernel, Judgement, judge, tflops
 from tcwork.diagnosis.kernel_names import Verdict
 from tcwork.diagnosis.observation import observe
-from tcwork.errors import BadInput
+from tcwork.errors import BadInput, MissingPackage
 from tcwork.experiments import Experiment
 from tcwork.experiments.base import Key, describe_fields
 from tcwork.experiments.fields import Value
-from tcwork.measurement import Device, Measurement, Status
+from tcwork.measurement import SHARED_GPU, Device, Measurement, Status
 from tcwork.programs import program_for
 from tcwork.sources import Replay, Source, replay_source
 
@@ -75,6 +75,11 @@ class Result:
         return self.measurement.reason
 
     @property
+    def warnings(self) -> tuple[str, ...]:
+        """Reasons to doubt the time."""
+        return (SHARED_GPU,) * self.measurement.gpu_was_shared
+
+    @property
     def tflops(self) -> float | None:
         return tflops(self.experiment, self.measurement)
 
@@ -123,34 +128,15 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         measured = self.measurement.to_dict()
-        plain = (
-            "status",
-            "source",
-            "verdict",
-            "evidence",
-            "correct",
-            "error",
-            "reason",
-            "gpu_us",
-            "tflops",
-            "peak_share",
-        )
-        details = (
-            "stage",
-            "tolerance",
-            "quartiles_us",
-            "wall_us",
-            "timed_calls",
-            "attempts",
-            "matrix_opcodes",
-            "device",
-        )
+        plain = ("status", "source", "verdict", "evidence", "correct", "error", "reason", "warnings")
+        speed = ("gpu_us", "tflops", "peak_share")
+        details = ("stage", "tolerance", "quartiles_us", "wall_us", "timed_calls", "attempts", "matrix_opcodes")
         return {
             "experiment": self.experiment.described(),
-            **{name: getattr(self, name) for name in plain},
+            **{name: getattr(self, name) for name in (*plain, *speed)},
             "kernels": [vars(kernel) | {"role": kernel.role} for kernel in self.kernels],
             "findings": [{"id": f.id, "fix": f.fix, "detail": f.detail, "expected": f.expected} for f in self.findings],
-            **{name: measured[name] for name in details},
+            **{name: measured[name] for name in (*details, "device")},
             "ignored_fields": self.experiment.ignored_fields(),
             "nearest": [experiment.to_dict() for experiment in self.nearest],
         }
@@ -265,7 +251,10 @@ def _attempts(
             if experiment.key in visited:
                 continue
             visited.add(experiment.key)
-            after = run_on(experiment, result._origin)
+            try:
+                after = run_on(experiment, result._origin)
+            except MissingPackage:  # which must not hide the result itself, or the other changes
+                continue
             all_costs = costs if not cost or cost in costs else (*costs, cost)
             yield after, all_costs
             yield from _attempts(after, _mistakes(after), all_costs, visited)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.util
 import os
 import threading
 import warnings
@@ -19,7 +18,7 @@ from tcwork.experiments.base import Key
 from tcwork.gpu.client import Worker
 from tcwork.kernels import compiled_arch, kernel_source
 from tcwork.kernels.toolchain import CompileError, ToolchainMissing, matrix_opcodes
-from tcwork.machine import find_gpu
+from tcwork.machine import Absence, find_gpu, has_torch, survey
 from tcwork.measurement import Device, Measurement, Reading
 from tcwork.programs.probes import Probe
 from tcwork.recordings import SHIPPED, Recording
@@ -131,13 +130,11 @@ def current_source() -> Source:
     mode = _setting("TCWORK_MODE", "auto", "live", "replay")
     if mode == "live":
         return live_source()
-    if mode == "auto" and (gpu := find_gpu()):
-        if _has_torch():
+    if mode == "auto":
+        if (obstacle := _obstacle()) is None:
             return live_source()
-        warnings.warn(
-            f"Showing recordings: torch is not installed for this {gpu.name}. Run `tcwork doctor`.",
-            stacklevel=3,
-        )
+        if obstacle.is_fault:
+            warnings.warn(f"Showing recordings: {obstacle.cause}. Run `tcwork doctor`.", stacklevel=3)
     return replay_source()
 
 
@@ -146,7 +143,7 @@ def source_for(device: Device) -> Source | None:
     if _imposed and _imposed[-1].device().name == device.name:
         return _imposed[-1]
     gpu = find_gpu() if _setting("TCWORK_MODE", "auto", "live", "replay") != "replay" else None
-    if gpu and gpu.name == device.name and _has_torch():
+    if gpu and gpu.name == device.name and has_torch():
         return _timing_only()
     recorded = replay_source()
     return recorded if recorded.device().name == device.name else None
@@ -163,10 +160,8 @@ def imposed(source: Source) -> Iterator[None]:
 
 
 def live_source() -> Live:
-    if find_gpu() is None:
-        raise TcworkError("Running live needs an NVIDIA GPU on Linux, and nvidia-smi shows none. Run `tcwork doctor`.")
-    if not _has_torch():
-        raise TcworkError("Running live needs torch, which is not installed. Run `tcwork doctor` for the command.")
+    if obstacle := _obstacle():
+        raise TcworkError(f"Running live needs an NVIDIA GPU and torch, but {obstacle.cause}. Run `tcwork doctor`.")
     with _creating:
         return _live()
 
@@ -193,8 +188,11 @@ def _replay(path: Path) -> Replay:
     return Replay(Recording.load(path))
 
 
-def _has_torch() -> bool:
-    return importlib.util.find_spec("torch") is not None
+def _obstacle() -> Absence | None:
+    found = survey()
+    if isinstance(found, Absence):
+        return found
+    return None if has_torch() else Absence(f"torch is not installed for this {found.name}", "", is_fault=True)
 
 
 def _setting(variable: str, default: str, *others: str) -> str:

@@ -25,15 +25,17 @@ def start():
         if request["ask"] == "device":
             versions = recording.device.versions | {"pid": str(os.getpid())} if os.environ.get("FAKE_PID") else None
             return {"device": vars(recording.device) | ({"versions": versions} if versions else {})}
+        if request["ask"] == "rest":
+            return {}
         print("libraries write to stdout too", flush=True)
         mischief = request["experiment"].get("n")
         if mischief == DIES:
             os._exit(7)
         if mischief == DAWDLES:
-            time.sleep(20)
+            time.sleep(40)
         if mischief == HAS_A_BUG:
             raise KeyError("ours")
-        if mischief == LACKS_A_PACKAGE:
+        if mischief == LACKS_A_PACKAGE or os.environ.get("FAKE_LACKS", "?") in request["experiment"].values():
             raise ImportError("No module named 'cupy'")
         measurement = recording.get(from_dict(request["experiment"]))
         if request["ask"] == "profile":
@@ -42,7 +44,8 @@ def start():
             if os.environ.get("FAKE_DENIED"):
                 return {"denied": "CUPTI_ERROR_INSUFFICIENT_PRIVILEGES"}
             return {"counted": {kernel.name: kernel.counted_matrix_math for kernel in measurement.kernels}}
-        bare = dataclasses.replace(measurement.with_counters({}), matrix_opcodes=None)
+        is_shared = bool(os.environ.get("FAKE_SHARED"))
+        bare = dataclasses.replace(measurement.with_counters({}), matrix_opcodes=None, gpu_was_shared=is_shared)
         return {"measurement": bare.to_dict(), "fatal": measurement.status == "crashed"}
 
     return answer

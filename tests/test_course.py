@@ -78,7 +78,7 @@ def test_a_prediction_is_marked_against_the_run():
 @pytest.mark.parametrize(
     ("line", "cell", "phrases"),
     [
-        ("arch=sm_75,SM90", ONE_TILE, ["HMMA.1688", "HMMA.16816", "values were not tested"]),
+        ("arch=RTX 2080 ti,SM90", ONE_TILE, ["HMMA.1688", "HMMA.16816", "values were not tested"]),
         ("", ONE_TILE.replace("(b_tile, b,", "(b_tile, bb,"), ["Line 12:", "&quot;bb&quot; is undefined"]),
         ("", ONE_TILE.replace("int k)", "float k)"), ["must define"]),
         ("", ONE_TILE.replace('extern "C" ', ""), ["bare name"]),

@@ -1,6 +1,7 @@
 import dataclasses
 
 import pytest
+from random_runs import complaints
 
 import tcwork as tc
 from tcwork.diagnosis import CATALOGUE, Observation, cards, diagnose
@@ -59,6 +60,10 @@ def test_every_recorded_failure_is_explained(recorded):
 
 def test_every_recorded_refusal_crash_or_wrong_result_gets_a_fix_that_works(recorded):
     assert [result for result in recorded if not result.correct and not result.fix().worked] == []
+
+
+def test_no_recorded_run_contradicts_its_findings(recorded):
+    assert [(result, said) for result in recorded for said in complaints(result)] == []
 
 
 def test_fixes_are_combined_where_one_is_not_enough():

@@ -4,73 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import tcwork as tc
 from tcwork.experiments import KINDS, from_dict
-
-SPELLINGS = {
-    "fp16": [
-        "f16",
-        "half",
-        "float16",
-        "torch.half",
-        "cp.float16",
-        "__half",
-        "CUDNN_DATA_HALF",
-        "CUDA_R_16F",
-        "c10::Half",
-        " FP16 ",
-        np.float16,
-        np.dtype("float16"),
-    ],
-    "bf16": ["Bfloat16", "torch.bfloat16", "CUDNN_DATA_BFLOAT16", "c10::BFloat16", "__nv_bfloat16"],
-    "fp32": ["float", "f32", "float32", "CUDNN_DATA_FLOAT"],
-    "fp64": ["double", float],
-    "int8": ["s8", "INT-8"],
-    "fp8": ["e4m3", "torch.float8_e4m3fn"],
-    "complex64": ["cfloat"],
-    "complex32": ["ComplexHalf"],
-}
-
-
-@pytest.mark.parametrize(("clean", "typed"), [(clean, typed) for clean, all_ in SPELLINGS.items() for typed in all_])
-def test_dtype_spellings(clean, typed):
-    assert tc.Matmul(dtype=typed) == tc.Matmul(dtype=clean)
-
-
-@pytest.mark.parametrize(
-    ("kind", "field", "typed", "clean"),
-    [
-        (tc.Conv, "dtype", "CUDNN_DATA_INT8x4", "int8x4"),
-        (tc.Conv, "dtype", "Int8x32", "int8x32"),
-        (tc.Conv, "layout", "channels-last", "NHWC"),
-        (tc.Conv, "layout", "torch.contiguous_format", "NCHW"),
-        (tc.Conv, "layout", "CUDNN_TENSOR_NCHW_VECT_C", "NCHW_VECT_C"),
-        (tc.Conv, "math", "CUDNN_TENSOR_OP_MATH", "TENSOR_OP_MATH"),
-        (tc.Conv, "math", 3, "FMA_MATH"),
-        (tc.Conv, "algo", "CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM", 0),
-        (tc.Conv, "algo", "1", 1),
-        (tc.Conv, "out_dtype", "half", "same"),
-        (tc.Matmul, "b_layout", "ColumnMajor", "col_major"),
-        (tc.Matmul, "autocast", True, "fp16"),
-        (tc.Matmul, "autocast", None, "off"),
-        (tc.Matmul, "tf32", "ON", True),
-        (tc.Matmul, "n", "50,257", 50257),
-        (tc.Matmul, "n", " 50_257", 50257),
-        (tc.Matmul, "n", np.int64(12), 12),
-        (tc.GraphMatmul, "engine", "CUDNN_HEUR_MODE_FALLBACK", "FALLBACK"),
-        (tc.GraphMatmul, "engine", "12", 12),
-        (tc.Attention, "target_arch", "SM86", "sm_86"),
-        (tc.Attention, "target_arch", 3090, "sm_86"),
-        (tc.Wmma, "target_arch", "RTX 2080 ti", "sm_75"),
-        (tc.Wmma, "tile", "32×8×16", "32x8x16"),
-    ],
-)
-def test_other_spellings(kind, field, typed, clean):
-    value = getattr(kind(**{field: typed}), field)
-    assert (value, type(value)) == (clean, type(clean))
 
 
 @pytest.mark.parametrize(

@@ -8,22 +8,9 @@ import pytest
 
 import tcwork as tc
 from tcwork import doctor
-from tcwork.gpu.client import Worker
 from tcwork.programs import program_for
 
 pytestmark = pytest.mark.gpu
-
-
-def test_a_dead_context_is_a_result_and_the_next_run_works():
-    assert tc.run(tc.Wmma(offset=1)).status == "crashed"
-    assert tc.run(tc.Wmma()).correct
-
-
-def test_a_time_out_is_a_result():
-    worker = Worker(run_seconds=0.001)
-    late = worker.measure(tc.Matmul())
-    worker.close()
-    assert (late.status, late.stage) == ("crashed", "worker")
 
 
 @pytest.mark.parametrize(

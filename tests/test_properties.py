@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from random_runs import NONSENSE
 
 import tcwork as tc
 from tcwork.cli import parse_experiment
@@ -12,7 +13,6 @@ from tcwork.result import candidates
 from tcwork.ui.terminal import report
 
 SIZES = [1, 2, 3, 7, 8, 15, 16, 17, 32, 63, 64, 100, 128, 255, 256, 1000, 4096, 50257, 2**20, 2**31 - 1]
-NONSENSE = [-1, 10**40, 0.5, float("nan"), float("inf"), "", " ", "ünï", "<b>", "1e3", "1,5", "٣", [], {}, b"1", 1j]
 
 
 def random_experiments(kind, count):

@@ -1,11 +1,15 @@
 import dataclasses
 import json
 import re
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import tcwork as tc
+from tcwork.course import progress
 from tcwork.experiments.presets import INT8, THIN_K
 from tcwork.record import planned_experiments, record
 from tcwork.recordings import SHIPPED, Recording
@@ -141,6 +145,31 @@ def test_record_adds_fixes_keeps_its_work_when_interrupted_and_resumes(fake_live
     assert measured[3:] == [INT8, THIN_K.replace(engine="A"), THIN_K.replace(pad_to=8)]
     assert Recording.load(tmp_path / SHIPPED.name).get(INT8) == tc.run(INT8).measurement
     assert [path.name for path in tmp_path.iterdir()] == [SHIPPED.name]
+
+
+def test_a_timing_from_a_shared_gpu_keeps_its_warning_until_it_is_recorded_again(fake_live, tmp_path, monkeypatch):
+    for setting in ("1", ""):
+        monkeypatch.setenv("FAKE_SHARED", setting)
+        fake_live.worker.close()
+        assert Recording.load(record(fake_live, tmp_path, [INT8]).path).get(INT8).gpu_was_shared == bool(setting)
+
+
+@pytest.mark.parametrize("save", ["recording.save()", "progress.note_solved('another', 'Python')"])
+def test_a_kill_in_mid_write_leaves_both_kinds_of_file_whole(small, tmp_path, save):
+    progress.note_solved("first-fix", "Python")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    program = f"""
+import pathlib, resource, signal
+from tcwork.course import progress
+from tcwork.recordings import Recording
+recording = Recording.load(pathlib.Path({str(small.path)!r}))
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (50, 50))  # the system kills it at the 51st byte
+{save}
+"""
+    assert subprocess.call([sys.executable, "-B", "-c", program]) == -signal.SIGXFSZ
+    assert (len(before), {path: path.read_bytes() for path in before}) == (2, before)
 
 
 def test_record_leaves_a_file_from_other_versions_untouched(fake_live, tmp_path):

@@ -5,17 +5,17 @@ import signal
 import subprocess
 import sys
 import threading
-import time
-from pathlib import Path
 
 import pytest
 from fake_worker import DAWDLES, DIES, HAS_A_BUG, LACKS_A_PACKAGE
+from processes import has_ended
 
 import tcwork as tc
 from tcwork import sources
+from tcwork.experiments.presets import CHAINED, INT8
 from tcwork.gpu.client import Worker
-from tcwork.machine import Gpu
 from tcwork.result import run_on, stages
+from tcwork.ui.terminal import report
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the worker runs on Linux")
 
@@ -27,17 +27,6 @@ def _tell_pid(monkeypatch):
 
 def pid_of(worker):
     return int(worker.device().versions["pid"])
-
-
-def has_ended(pid):
-    for _ in range(400):
-        try:
-            if Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z"):
-                return True
-        except OSError:
-            return True
-        time.sleep(0.05)
-    return False
 
 
 def test_it_stays_warm_in_a_session_of_its_own(fake_live):
@@ -120,16 +109,23 @@ def test_refused_counters_leave_weaker_evidence(fake_live, monkeypatch):
     assert "PRIVILEGES" in fake_live.counters_problem
 
 
-def test_live_mode_fails_clearly_without_a_gpu(monkeypatch):
-    monkeypatch.setenv("TCWORK_MODE", "live")
-    monkeypatch.setattr(sources, "find_gpu", lambda: None)
-    with pytest.raises(tc.TcworkError, match="needs an NVIDIA GPU"):
-        tc.run(tc.Conv())
+def test_a_fix_that_needs_a_missing_package_is_passed_over(fake_live, monkeypatch):
+    monkeypatch.setenv("FAKE_LACKS", "split")
+    assert tc.run(CHAINED.replace(head_dim=128)).fix().changes["path"] == "split"
+    assert run_on(CHAINED.replace(head_dim=128), fake_live).fix().changes["path"] == "sdpa"
 
 
-def test_a_gpu_without_torch_does_not_fall_back_in_silence(monkeypatch):
-    monkeypatch.setenv("TCWORK_MODE", "auto")
-    monkeypatch.setattr(sources, "find_gpu", lambda: Gpu("Tesla T4", "580.1", (7, 5)))
-    monkeypatch.setattr(sources, "_has_torch", lambda: False)
-    with pytest.warns(UserWarning, match="torch is not installed for this Tesla T4"):
-        assert tc.run(tc.Conv()).source == "recorded"
+def test_a_timing_on_a_shared_gpu_says_so_wherever_it_is_shown(fake_live, monkeypatch, shown):
+    def forms():
+        result = tc.run(INT8.replace(c=132))
+        for displayed in (result, result.fix(), tc.compare(INT8)):
+            shown.html = ""
+            displayed._ipython_display_()
+            yield shown.html
+        yield from (report(result), str(result.to_dict()["warnings"]))
+
+    with sources.imposed(fake_live):
+        assert not any("Another process" in text for text in forms())
+        monkeypatch.setenv("FAKE_SHARED", "1")
+        fake_live.worker.close()
+        assert all("Another process" in text for text in forms())

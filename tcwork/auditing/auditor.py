@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from tcwork.auditing import operators
 from tcwork.auditing.ranking import rank
@@ -15,12 +14,12 @@ from tcwork.auditing.rows import Row, rows_of
 from tcwork.auditing.trace import Trace, read_trace
 from tcwork.diagnosis import Observation, diagnose, diagnose_text
 from tcwork.errors import BadInput, NoGpu
-from tcwork.machine import find_gpu
+from tcwork.machine import find_gpu, has_torch
+from tcwork.measurement import SHARED_GPU, Device
 from tcwork.sources import source_for
 
 if TYPE_CHECKING:
     from tcwork.auditing.live import Raised
-    from tcwork.measurement import Device
 
 Subject = Callable[[], object] | str | os.PathLike[str] | bytes
 
@@ -33,7 +32,7 @@ def audit(subject: Subject, *, once: bool = False, measure: bool = True) -> Audi
         raise BadInput(
             f"Give a function, as in audit(lambda: model(x)), or a trace's path; got a {type(subject).__name__}."
         )
-    if not find_gpu() or importlib.util.find_spec("torch") is None:
+    if not find_gpu() or not has_torch():
         raise NoGpu("Auditing a function needs torch and a GPU. Audit a trace instead, from any machine.")
     from tcwork.auditing import live
 
@@ -54,7 +53,9 @@ def _report(trace: Trace, runs: int, measure: bool) -> Audit:
     rows = rows_of(trace)
     is_worthwhile = measure and any(row.findings and row.experiment for row in rows)
     findings = rank(rows, source_for(trace.device) if is_worthwhile and trace.device else None)
-    return Audit("live" if runs else "recorded", trace.device, tuple(rows), findings, runs, trace.copy_us)
+    warnings = (SHARED_GPU,) if trace.notes.get("gpu_was_shared") else ()
+    source: Literal["live", "recorded"] = "live" if runs else "recorded"
+    return Audit(source, trace.device, tuple(rows), findings, runs, trace.copy_us, warnings=warnings)
 
 
 def _refusal(raised: Raised, device: Device, measure: bool) -> Audit | None:

@@ -20,6 +20,7 @@ from tcwork.diagnosis.kernel_names import is_from_a_library
 from tcwork.errors import NoGpu, TcworkError
 from tcwork.gpu.activity import CuptiError
 from tcwork.gpu.counters import Counters, match_counts
+from tcwork.gpu.neighbours import gpu_is_shared
 from tcwork.measurement import Device
 from tcwork.sources import counters_wanted
 
@@ -59,7 +60,7 @@ def capture(function: Callable[[], object], *, once: bool = False) -> bytes:
     if not once:
         run(is_observed=True)
     trace = _profile(lambda: run(is_observed=once))
-    notes: dict[str, Any] = {"calls": observer.calls}
+    notes: dict[str, Any] = {"calls": observer.calls, "gpu_was_shared": gpu_is_shared()}
     if counters_wanted():
         names = [launch.name for launch in read_trace(_with_notes(trace, notes)).launches]
         notes["counted"] = _count(run, names) if not once else {}

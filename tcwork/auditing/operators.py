@@ -70,7 +70,7 @@ def read(call: Call, known: Mapping[str, Any]) -> Reading:
     with suppress(TypeError, ValueError, IndexError, ZeroDivisionError):  # arguments of an unknown form
         if reader and (reading := reader(call, dict(known))):
             return reading
-    return Reading(with_math_dtype(dict(known)), shapes=", ".join(_shape(t.dims) for t in tensors(call)[:3]))
+    return Reading(with_math_dtype(dict(known)), shapes=", ".join(shape_text(t.dims) for t in tensors(call)[:3]))
 
 
 def _product(call: Call, facts: Facts) -> Reading | None:
@@ -130,7 +130,7 @@ def _convolution(call: Call, facts: Facts) -> Reading | None:
         facts["operations"] = 2 * n * k * outputs * c // groups * math.prod(window)
     if images.strides:
         facts["layout"] = "NHWC" if any(map(_is_channels_last, (images, filters))) else "NCHW"
-    shapes = f"{_shape(images.dims)} with {_shape(filters.dims)}" + f", {groups} groups" * (groups > 1)
+    shapes = f"{shape_text(images.dims)} with {shape_text(filters.dims)}" + f", {groups} groups" * (groups > 1)
 
     is_forward_2d = name == "convolution" and len(window) == 2 and not is_transposed and set(dilation) == {1}
     is_square = len(set(window)) == len(set(stride)) == len(set(border)) == 1
@@ -150,7 +150,7 @@ def _attention(call: Call, facts: Facts) -> Reading | None:
     q, k, v = (_tensor(call, at + place) for place in range(3))
     if not (q and k and v and q.dtype and len(q.dims) == 4):
         typed = {"dtype": q.dtype} if q and q.dtype else {}
-        return Reading(with_math_dtype({"backend": "auto"} | facts | typed), shapes=_shape(q.dims) if q else "")
+        return Reading(with_math_dtype({"backend": "auto"} | facts | typed), shapes=shape_text(q.dims) if q else "")
     batch, heads, seq, head_dim = q.dims
     is_whole_call = call.name == "aten::scaled_dot_product_attention"
     mask = "tensor" if _tensor(call, 3) else "causal" if call.values[5:6] == ["True"] else "none"
@@ -189,5 +189,5 @@ def _numbers(text: object) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", str(text))]
 
 
-def _shape(dims: Sequence[int]) -> str:
+def shape_text(dims: Sequence[int]) -> str:
     return "×".join(map(str, dims))

@@ -27,6 +27,7 @@ class Audit:
     copy_us: float = 0  # transfers and memory sets, which are no kernels
     status: Status = "ran"
     reason: str | None = None  # the error that the function raised
+    warnings: tuple[str, ...] = ()  # reasons to doubt the times
 
     @cached_property
     def kernels(self) -> tuple[JudgedKernel, ...]:
@@ -75,7 +76,7 @@ class Audit:
         return operator_bars(self)
 
     def to_dict(self) -> dict[str, Any]:
-        plain = ("status", "source", "verdict", "evidence", "reason", "runs", "launches")
+        plain = ("status", "source", "verdict", "evidence", "reason", "warnings", "runs", "launches")
         times = ("gpu_us", "matrix_us", "tensor_us", "copy_us")
         of_a_row = ("operator", "shapes", "dtype", "calls", "gpu_us", "verdict", "evidence", "could_use")
         return {

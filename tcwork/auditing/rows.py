@@ -203,6 +203,6 @@ def _is_a_loop(reading: operators.Reading, calls: int) -> bool:
 def _varied_shapes(group: _Group) -> tuple[str, str]:
     calls = {repr((call.dims[:1], call.types[:1])): call for call in group.calls if isinstance(call, Call)}
     firsts = [found[0] for call in calls.values() if (found := operators.tensors(call))]
-    shapes = {"×".join(map(str, tensor.dims)) for tensor in firsts}
+    shapes = {operators.shape_text(tensor.dims) for tensor in firsts}
     dtypes = ", ".join(sorted({tensor.dtype for tensor in firsts if tensor.dtype}))
     return (f"{len(shapes)} shapes" if len(shapes) > 1 else "".join(shapes)), dtypes

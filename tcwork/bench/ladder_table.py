@@ -5,11 +5,13 @@ from __future__ import annotations
 from tcwork.experiments.gemm import BEST
 from tcwork.programs.probes import LADDERS, OUR_RUNGS
 from tcwork.sources import Source
+from tcwork.ui import words
 
 
 def ladder_table(source: Source) -> str:
     """Each rung's speed as a share of cuBLAS's beside it; the last row is cuBLAS's own median rate."""
-    readings = {shape: source.probe(probe).values for shape, probe in LADDERS.items()}
+    probed = {shape: source.probe(probe) for shape, probe in LADDERS.items()}
+    readings = {shape: reading.values for shape, reading in probed.items()}
     titles = [f"{m}³" if m == n == k else f"{m}×{n}×{k}" for m, n, k in readings]
     families = {rung: f" (`{family}`)" for family, rung in BEST.items()}
     rows = [["Rung", *titles], ["---"] + ["--:"] * len(titles)]
@@ -21,4 +23,4 @@ def ladder_table(source: Source) -> str:
         baselines = sorted(pair[1] for pair in times.values() if pair)
         rates.append(f"{2 * m * n * k / baselines[len(baselines) // 2] / 1e6:.0f}" if baselines else "refused")
     rows.append(["cuBLAS, TFLOP/s", *rates])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), words.warning(*probed.values())]).strip()

@@ -13,6 +13,7 @@ from tcwork.course.exercises.kernels import GAP
 from tcwork.errors import BadInput
 from tcwork.experiments import OwnKernel
 from tcwork.experiments.fields import parse_pairs
+from tcwork.experiments.vocabulary import ARCHITECTURES, canonical
 from tcwork.kernels.toolchain import ToolchainMissing
 from tcwork.result import run_on
 from tcwork.sources import current_source
@@ -57,11 +58,19 @@ def _compile_and_run(options: dict[str, str], cell: str) -> None:
 
 
 def _architectures(typed: str) -> list[str | None]:
-    names = re.split(r"[\s,]+", typed.lower()) if typed else []
-    matches = [re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d[af]?)", name) for name in names]
-    if not all(matches):
-        raise BadInput(f"arch must be one or more names such as sm_80; got {typed!r}.")
-    return [f"sm_{match[1]}{match[2]}" for match in matches if match] or [None]
+    """None stands for the card at hand."""
+    # A card's name may hold spaces, and so may a list.
+    names = [name for part in typed.split(",") for name in ([part] if canonical(part, ARCHITECTURES) else part.split())]
+    return [_architecture(name) for name in names] or [None]
+
+
+def _architecture(typed: str) -> str | None:
+    name = canonical(typed, ARCHITECTURES) or typed.lower()
+    if number := re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d[af]?)", name):
+        return f"sm_{number[1]}{number[2]}"
+    if name != "native":
+        raise BadInput(f"arch must be one or more names such as sm_80 or T4; got {typed!r}.")
+    return None
 
 
 def _show_compiled(cell: str, architectures: list[str | None]) -> bool:

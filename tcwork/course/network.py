@@ -55,7 +55,8 @@ def recorded_trace(fixes: Collection[str]) -> Path:
 def show_steps() -> None:
     """The wall time of a whole step with each fix, and how far its outputs move."""
     source = current_source()
-    readings = source.probe(STEPS).values
+    reading = source.probe(STEPS)
+    readings = reading.values
     steps = {" ".join(fixes) if len(fixes) == 1 else "All four" if fixes else "As written": fixes for fixes in TRACED}
     times = {label: readings[" ".join(fixes)] for label, fixes in steps.items()}
     bars = [
@@ -69,7 +70,8 @@ def show_steps() -> None:
     )  # fmt: skip
     table = cards.table(["Fixes", "Step", "Speed-up", "Change in the logits", "In the first layer's gradient"], rows)
     origin = f"{words.source_origin(source)}; the median of 3 rounds of 6 steps."
-    show_html(table + cards.soft(origin), "<the step's time and outputs, with each fix>")
+    doubt = cards.warning(words.warning(reading))
+    show_html(table + doubt + cards.soft(origin), "<the step's time and outputs, with each fix>")
 
 
 def in_order(fixes: Collection[object]) -> tuple[str, ...]:

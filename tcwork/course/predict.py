@@ -5,11 +5,11 @@ from __future__ import annotations
 from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import ipywidgets as widgets
 
-from tcwork.errors import BadInput
+from tcwork.errors import BadInput, message_for
 from tcwork.experiments import Experiment
 from tcwork.result import Result
 from tcwork.runner import Comparison, compare
@@ -19,14 +19,24 @@ Quantity = Literal["time", "error"]
 Observed = tuple[list[str], str]  # the choices that the run bears out (none if it cannot say), and what it showed
 
 _OUTCOMES = ("Tensor Cores run", "Plain cores run", "It is refused", "Wrong numbers", "It crashes")
-_RATIO_EDGES = (0.8, 1.25, 3, 15)
-_RATIOS = {
-    "time": ("Faster", "About the same", "Up to 3× slower", "3 to 15× slower", "Over 15× slower"),
-    "error": ("Smaller", "About the same", "Up to 3× larger", "3 to 15× larger", "Over 15× larger"),
-}
-_GAIN_EDGES = (0.97, 1.03, 1.3, 2.5)
-_GAINS = ("Slower", "Within 3%", "Up to 1.3× faster", "1.3 to 2.5× faster", "Over 2.5× faster")
 _TOO_CLOSE_TO_CALL = 1.05
+
+
+class _Scale(NamedTuple):
+    choices: tuple[str, ...]
+    edges: tuple[float, ...] = (0.8, 1.25, 3, 15)
+    margin: float = _TOO_CLOSE_TO_CALL  # this near to an edge, the choices on both sides are right
+    is_speed: bool = False
+
+
+_RATIOS = {
+    "time": _Scale(("Faster", "About the same", "Up to 3× slower", "3 to 15× slower", "Over 15× slower")),
+    "error": _Scale(("Smaller", "About the same", "Up to 3× larger", "3 to 15× larger", "Over 15× larger")),
+}
+_GAINS = _Scale(
+    ("Slower", "Within 3%", "Up to 1.3× faster", "1.3 to 2.5× faster", "Over 2.5× faster"),
+    edges=(0.97, 1.03, 1.3, 2.5), margin=1.01, is_speed=True,
+)  # fmt: skip
 
 
 class Prediction(widgets.VBox):
@@ -65,7 +75,8 @@ class Prediction(widgets.VBox):
             None: ("neutral", "○ Unsettled."),
         }
         tone, opening = marks[is_right]
-        self._marking.value = cards.note(tone, f"{seen} {words.origin(runs[0])}.", opening)
+        doubt = cards.warning(words.warning(*(result.measurement for result in runs)))
+        self._marking.value = cards.note(tone, f"{seen} {words.origin(runs[0])}.", opening) + doubt
         for button in self._buttons:
             button.disabled = button.description != choice
             button.icon = "check" if button.description in right else ""
@@ -76,7 +87,7 @@ class Prediction(widgets.VBox):
         try:
             self.answer(choice)
         except Exception as error:  # it would otherwise vanish into a log
-            self._marking.value = f"<pre>{escape(str(error))}</pre>"
+            self._marking.value = f"<pre>{escape(message_for(error))}</pre>"
 
 
 def outcome(question: str, experiment: Experiment) -> Prediction:
@@ -97,31 +108,26 @@ def outcome(question: str, experiment: Experiment) -> Prediction:
 
 def ratio(question: str, changed: Experiment, baseline: Experiment, of: Quantity = "time") -> Prediction:
     """How does the changed experiment compare with the baseline?"""
-
-    def judge(runs: Comparison) -> Observed:
-        new, old = (_amount(result, of) for result in runs)
-        seen = f"{_shown(runs[0], of)} against {_shown(runs[1], of)}"
-        if new is None or not old:
-            return [], f"{seen.capitalize()}."
-        # Next to the edge between two choices, both are right.
-        near = {bisect(_RATIO_EDGES, new / old * margin) for margin in (1 / _TOO_CLOSE_TO_CALL, _TOO_CLOSE_TO_CALL)}
-        return [_RATIOS[of][index] for index in near], f"{seen}: {_times(new / old, of)}."
-
-    return Prediction(question, _RATIOS[of], lambda: compare(changed, baseline), judge)
+    return _on_a_scale(question, changed, baseline, of, _RATIOS[of])
 
 
 def gain(question: str, changed: Experiment, baseline: Experiment) -> Prediction:
     """Like `ratio`, in the finer steps that tuning takes."""
+    return _on_a_scale(question, changed, baseline, "time", _GAINS)
 
+
+def _on_a_scale(question: str, changed: Experiment, baseline: Experiment, of: Quantity, scale: _Scale) -> Prediction:
     def judge(runs: Comparison) -> Observed:
-        new, old = (_amount(result, "time") for result in runs)
-        seen = f"{words.outcome(runs[0])} against {words.outcome(runs[1])}"
-        if not (new and old):
+        new, old = (_amount(result, of) for result in runs)
+        seen = f"{_shown(runs[0], of)} against {_shown(runs[1], of)}"
+        if new is None or not old or (scale.is_speed and not new):
             return [], f"{seen.capitalize()}."
-        near = {bisect(_GAIN_EDGES, old / new * margin) for margin in (0.99, 1.01)}
-        return [_GAINS[index] for index in near], f"{seen}: {old / new:.2f} times the speed."
+        factor = old / new if scale.is_speed else new / old
+        near = {bisect(scale.edges, factor * margin) for margin in (1 / scale.margin, scale.margin)}
+        said = f"{factor:.2f} times the speed" if scale.is_speed else _times(factor, of)
+        return [scale.choices[index] for index in near], f"{seen}: {said}."
 
-    return Prediction(question, _GAINS, lambda: compare(changed, baseline), judge)
+    return Prediction(question, scale.choices, lambda: compare(changed, baseline), judge)
 
 
 def least(question: str, candidates: Mapping[str, Experiment], of: Quantity = "time") -> Prediction:

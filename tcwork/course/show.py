@@ -27,7 +27,7 @@ from tcwork.ui import cards, figures, words
 from tcwork.ui.code import code_diff, section
 from tcwork.ui.display import labels_of, show_comparison, show_figure, show_html, show_symptom
 
-_ANSWERS = {"tensor-cores": "Tensor Cores", "cuda-cores": "plain cores", "unknown": "cannot say"}
+_ANSWERS = words.CORES | {"unknown": "cannot say"}
 
 
 def machine() -> None:
@@ -80,15 +80,16 @@ def _each_level(result: Result) -> list[str]:
 def stopwatch() -> None:
     """A large and a small fp16 product, timed in five ways. Live, it starts a fresh worker for the first call."""
     source = current_source()
-    readings, times = source.probe(STOPWATCH).values, {}
+    reading, times = source.probe(STOPWATCH), {}
     for size in STOPWATCH_SIZES:
         result = run_on(Matmul(m=size, n=size, k=size), source)
         if result.gpu_us is None:
             raise TcworkError(f"{result.experiment} has no time to compare with. {words.headline(result)[1]}")
-        times[f"{size} × {size} × {size}"] = readings[str(size)] | {"kernels": result.gpu_us}
+        times[f"{size} × {size} × {size}"] = reading.values[str(size)] | {"kernels": result.gpu_us}
     show_figure(charts.stopwatch(times))
     program = cards.folded("The timing code", section("", STOPWATCH.text, "python"))
-    show_html(program + cards.soft(words.source_origin(source)), "<five ways to time a call>", "code")
+    origin = cards.warning(words.warning(reading)) + cards.soft(words.source_origin(source))
+    show_html(program + origin, "<five ways to time a call>", "code")
 
 
 def lanes(lane: int = 0) -> None:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from tcwork.experiments.base import Experiment, checked_memory, round_up
 from tcwork.experiments.fields import Condition, choice, flag, size
-from tcwork.experiments.vocabulary import HEURISTIC_MODES, dtypes
+from tcwork.experiments.vocabulary import HEURISTIC_MODES, architectures, dtypes
 
 # The most shared memory that one block may opt in to, in bytes.
 SHARED_MEMORY = {"sm_80": 166912, "sm_86": 101376, "sm_89": 101376, "sm_120": 101376}
@@ -54,8 +54,7 @@ class Attention(Experiment):
     )  # fmt: skip
     target_arch: str = choice(
         "native", "Ask about", "First ask cuDNN what it would answer on a card of this architecture",
-        {"native": "none auto", "sm_80": "80 a100", "sm_86": "86 3090 rtx3090", "sm_89": "89 4090 rtx4090",
-         "sm_120": "120 5090 rtx5090"},
+        architectures(*SHARED_MEMORY),
         when=_on("chained", "split", "sdpa"),
     )  # fmt: skip
     virtual: bool = flag(True, "Virtual scores", "The scores never reach GPU memory", when=_on("chained"))

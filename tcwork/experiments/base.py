@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import dataclasses
-from abc import ABC, abstractmethod
+from abc import ABCMeta, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, Self
 
 from tcwork.errors import BadInput
-from tcwork.experiments.fields import Spec, Value, suggestion
+from tcwork.experiments.fields import Spec, Value, parse_pairs, suggestion
 
 Key = frozenset[tuple[str, Value]]
 
 
+class _AsTyped(ABCMeta):
+    """A dataclass's own constructor takes only the exact names, and its errors do not say which they are."""
+
+    def __call__(cls: Any, text: str = "", /, **fields: object) -> Any:
+        return super().__call__(**cls._named(text, fields))
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Experiment(ABC):
+class Experiment(metaclass=_AsTyped):
     """One GPU operation, fully described. Frozen, validated on construction and JSON-able.
 
+    Field names may be in any case, and may also come as one text: `Matmul("512x4096x14336 dtype=half")`.
     Recordings store only the fields that differ from their defaults, so a default never changes.
     """
 
     kind: ClassVar[str]
     shape_fields: ClassVar[tuple[str, ...]]  # for users' programs; tcwork itself does not read it
-
-    def __new__(cls, **fields: object) -> Self:
-        for name in fields.keys() - cls.specs().keys():
-            raise cls._no_such_field(name)
-        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         for name, spec in self.specs().items():
@@ -37,7 +40,7 @@ class Experiment(ABC):
                 object.__setattr__(self, name, spec.parse(name, value))
         self._validate()
 
-    def _validate(self) -> None:  # noqa: B027
+    def _validate(self) -> None:
         """Reject combinations that cannot even be put to the library."""
 
     @classmethod
@@ -54,20 +57,27 @@ class Experiment(ABC):
     def field_name(cls, typed: str) -> str:
         name = typed.strip().lower().replace("-", "_")
         if name not in cls.specs():
-            raise cls._no_such_field(typed)
+            known = ", ".join(cls.specs())
+            raise BadInput(f"{cls.kind} has no field {typed!r}; it has {known}.{suggestion(name, cls.specs())}")
         return name
 
     @classmethod
-    def _no_such_field(cls, typed: str) -> BadInput:
-        known = ", ".join(cls.specs())
-        return BadInput(f"{cls.kind} has no field {typed!r}; it has {known}.{suggestion(typed, cls.specs())}")
+    def _named(cls, text: object, fields: Mapping[str, object]) -> dict[str, object]:
+        if not isinstance(text, str):
+            raise BadInput(f"Give the fields by name, as in {cls.__name__}(k=64); got {text!r}.")
+        named: dict[str, object] = {}
+        for typed, value in (*(parse_pairs(text).items() if text else ()), *fields.items()):
+            if (name := cls.field_name(typed)) in named:
+                raise BadInput(f"{name} is given twice: {named[name]!r} and {value!r}.")
+            named[name] = value
+        return named
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, object]) -> Self:
         return cls(**{cls.field_name(name): value for name, value in fields.items()})
 
-    def replace(self, **changes: object) -> Self:
-        return self.from_fields(self.fields() | changes)
+    def replace(self, text: str = "", /, **changes: object) -> Self:
+        return type(self)(**self.fields() | self._named(text, changes))
 
     def fields(self) -> dict[str, Value]:
         return {name: getattr(self, name) for name in self.specs()}

@@ -62,7 +62,9 @@ def whole_number(value: object) -> int | None:
 
 
 def parse_pairs(text: str) -> dict[str, str]:
-    """From words such as `m=4096`, or pasted as `M = 4096, N = 32`."""
+    """From words such as `m=4096`, or pasted as `M = 4096, N = 32`. A bare `4096x32x1` is M×N×K."""
+    text = re.sub(r"=\s+", "=", text)  # else the value in `tile= 32x8x16` would be read as a shape
+    text = re.sub(r"(?<!\S)" + r"\s*[xX×]\s*".join([r"(\d[\d,_]*)"] * 3) + r"(?!\S)", r"m=\1 n=\2 k=\3", text)
     before, *parts = re.split(r"(?:^|[\s,;]+)([A-Za-z_][\w-]*)\s*=", text.strip())
     if before:
         raise BadInput(f"Give fields as name=value; got {before!r}.")

@@ -39,17 +39,32 @@ MATH_TYPES: Spellings = {
     "FMA_MATH": "fma 3",
 }
 HEURISTIC_MODES: Spellings = {"A": "heuristic heuristics auto", "B": "", "FALLBACK": "", "INSTANT": ""}
+ARCHITECTURES: Spellings = {
+    "native": "none auto",
+    "sm_70": "70 v100",
+    "sm_75": "75 t4 2080ti rtx2080ti",
+    "sm_80": "80 a100",
+    "sm_86": "86 3090 rtx3090",
+    "sm_89": "89 4090 rtx4090",
+    "sm_90": "90 h100 h200",
+    "sm_120": "120 5090 rtx5090",
+}
 BOOLEANS: Spellings = {"true": "yes on 1", "false": "no off 0"}
 
 # Namespaces that carry no meaning, as they look once squashed.
 _PREFIXES = (
     "", "torch", "cp", "cupy", "np", "numpy", "c10", "at", "nv", "wmma", "nvcudawmma", "cudar", "sdpbackend",
     "cudnn", "cudnndata", "cudnntensor", "cudnnheurmode", "heurmode", "mode", "cudnnconvolutionfwdalgo",
+    "nvidia", "geforce", "nvidiageforce", "tesla",
 )  # fmt: skip
 
 
 def dtypes(*names: str) -> Spellings:
     return {name: DTYPES[name] for name in names}
+
+
+def architectures(*names: str) -> Spellings:
+    return {name: ARCHITECTURES[name] for name in ("native", *names)}
 
 
 def canonical(value: object, spellings: Spellings) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 from tcwork.errors import BadInput
 from tcwork.experiments.base import Experiment, checked_memory, round_up
 from tcwork.experiments.fields import choice, flag, size
-from tcwork.experiments.vocabulary import ITEM_BYTES, MATRIX_LAYOUTS, dtypes
+from tcwork.experiments.vocabulary import ITEM_BYTES, MATRIX_LAYOUTS, architectures, dtypes
 
 _NARROW_TILES = ("16x16x16", "32x8x16", "8x32x16")
 TILES = {
@@ -47,8 +47,7 @@ class Wmma(Experiment):
     data: str = choice("random", "Values", "All-ones input hides most mistakes", {"random": "randn", "ones": ""})
     target_arch: str = choice(
         "native", "Compile for", "First compile for this architecture; if that works, run on the GPU at hand",
-        {"native": "none auto", "sm_75": "75 t4 2080ti rtx2080ti", "sm_80": "80 a100", "sm_86": "86 3090 rtx3090",
-         "sm_89": "89 4090 rtx4090", "sm_90": "90 h100", "sm_120": "120 5090 rtx5090"},
+        architectures("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_120"),
     )  # fmt: skip
     pad_edges: bool = flag(True, "Pad to whole tiles", "Store the arrays with zeros up to whole tiles")
     crt_headers: bool = flag(True, "crt/mma.h found", "Off: compile as if the header were not installed")

@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from tcwork.errors import TcworkError
+from tcwork.errors import MissingPackage, TcworkError
 from tcwork.experiments import Experiment
 from tcwork.measurement import Device, Measurement, Reading
 from tcwork.programs.probes import Probe
@@ -134,7 +134,8 @@ class Worker:
                 self.close()
             try:
                 device = self.device()
-                return Reading(device, self._ask({"ask": "probe", "name": probe.name})["readings"])
+                reply = self._ask({"ask": "probe", "name": probe.name})
+                return Reading(device, reply["readings"], reply.get("gpu_was_shared", False))
             except WorkerLost as lost:
                 raise TcworkError(f"The {probe.name} probe gave no answer. {lost}") from None
 
@@ -168,5 +169,5 @@ class Worker:
         if reply.get("fatal"):
             self.close()
         if "error" in reply:
-            raise TcworkError(f"{reply['error']} {_ADVICE}")
+            raise (MissingPackage if reply.get("missing") else TcworkError)(f"{reply['error']} {_ADVICE}")
         return reply

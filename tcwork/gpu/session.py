@@ -7,6 +7,7 @@ import dataclasses
 import gc
 import importlib.metadata
 import math
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -21,6 +22,7 @@ from tcwork.gpu.activity import DEVICE_COPY, ActivityRecorder
 from tcwork.gpu.checker import check
 from tcwork.gpu.counters import PROFILE, Counters, match_counts
 from tcwork.gpu.job import Job, Journal, Refusal
+from tcwork.gpu.neighbours import gpu_is_shared
 from tcwork.gpu.runners.standalone import refusals
 from tcwork.gpu.timer import time_call, time_in_turns
 from tcwork.kernels import source_hash
@@ -30,6 +32,7 @@ from tcwork.programs.probes import PROBES
 
 _MOST_COUNTED_LAUNCHES = 512  # each costs about 4 ms
 _CLOCK_RATE_ATTRIBUTE = 13
+_MOST_CACHED_BYTES = 4 * 2**30  # between runs; it holds any preset, which then needs no fresh allocation
 
 
 class Session:
@@ -56,6 +59,7 @@ class Session:
                 "tolerance": job.tolerance,
                 "reason": mistake,
                 "resources": job.resources,
+                "gpu_was_shared": gpu_is_shared(),
             }
         except Exception as problem:
             if fault := context_fault():
@@ -117,6 +121,14 @@ class Session:
             raise TcworkError(f"The {name} probe does not run here: {refusal.reason}") from None
         return dict(variables["readings"])
 
+    def rest(self) -> None:
+        """Gives back all the memory that the runs took."""
+        self._last = None
+        gc.collect()
+        torch.cuda.empty_cache()
+        if cupy := sys.modules.get("cupy"):
+            cupy.get_default_memory_pool().free_all_blocks()
+
     def _job_of(self, experiment: Experiment) -> Job | None:
         try:
             return self._last[1] if self._last and self._last[0] == experiment else self._prepare(experiment, Journal())
@@ -126,7 +138,7 @@ class Session:
     def _prepare(self, experiment: Experiment, journal: Journal) -> Job:
         self._last = None
         gc.collect()
-        if torch.cuda.memory_reserved() > self.device.memory_bytes // 4:
+        if torch.cuda.memory_reserved() > min(self.device.memory_bytes // 4, _MOST_CACHED_BYTES):
             torch.cuda.empty_cache()  # the learner's own code may want the GPU too
         job = runners.prepare(experiment, journal)
         self._last = experiment, job

@@ -80,7 +80,7 @@ class Recording:
         kept = {
             name: value
             for name, value in entry.items()
-            if value or name not in ("kernels", "timed_calls", *_SHARED_LISTS)
+            if value or name not in ("kernels", "timed_calls", "gpu_was_shared", *_SHARED_LISTS)
         }
         self._entries[experiment.key] = {"experiment": experiment.to_dict(), **kept}
 
@@ -96,12 +96,14 @@ class Recording:
 
     def add_reading(self, probe: Probe, reading: Reading) -> None:
         self._probes[probe.name] = {"source_hash": probe.source_hash, "values": reading.values}
+        if reading.gpu_was_shared:
+            self._probes[probe.name]["gpu_was_shared"] = True
 
     def reading(self, probe: Probe) -> Reading | None:
         """None if it was not recorded, or was recorded from another version of the probe."""
         entry = self._probes.get(probe.name, {})
         is_current = entry.get("source_hash") == probe.source_hash and "values" in entry
-        return Reading(self.device, entry["values"]) if is_current else None
+        return Reading(self.device, entry["values"], "gpu_was_shared" in entry) if is_current else None
 
     def nearest(self, experiment: Experiment, count: int = 3) -> list[Experiment]:
         """The fewest changed fields first; then changed sizes before changed choices; then the closest sizes."""

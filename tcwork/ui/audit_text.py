@@ -18,6 +18,7 @@ _MOST_ROWS = 12
 
 def audit_report(audit: Audit) -> str:
     lines = [audit_words.headline(audit)[1], *audit_words.remarks(audit)]
+    lines += [f"Warning: {warning}" for warning in audit.warnings]
     lines += ["", textwrap.indent(audit.reason, "  ")] if audit.reason else [""]
     lines += [f"{value:>10}  {caption}" for value, caption in audit_words.statistics(audit)]
     for finding in audit.findings:

@@ -53,7 +53,8 @@ def audit_bundles(audit: Audit) -> list[dict[str, object]]:
 def _summary(audit: Audit) -> str:
     banner = cards.banner(*audit_words.headline(audit), audit_words.remarks(audit))
     reason = f"<pre>{escape(audit.reason)}</pre>" if audit.reason else ""
-    return banner + reason + cards.statistics(audit_words.statistics(audit))
+    doubts = "".join(map(cards.warning, audit.warnings))
+    return banner + doubts + reason + cards.statistics(audit_words.statistics(audit))
 
 
 def _details(audit: Audit) -> str:

@@ -9,7 +9,7 @@ from tcwork.diagnosis.kernel_names import short_name
 from tcwork.pasted.explanation import Explanation
 from tcwork.ui import words
 
-CORES = {"tensor-cores": "Tensor Cores", "cuda-cores": "plain cores", "unknown": "unknown"}
+CORES = words.CORES
 TABLE_HEADER = ("Operator", "Shapes", "Type", "Calls", "Time", "Share", "Runs on", "Longest kernel", "Findings")
 NEXT_STEPS = (
     "Paste the whole traceback, with the warnings before it; or kernel names; or a table from the PyTorch profiler, "

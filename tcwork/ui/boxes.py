@@ -9,10 +9,11 @@ import ipywidgets as widgets
 
 from tcwork.auditing.auditor import audit
 from tcwork.auditing.report import Audit
-from tcwork.errors import TcworkError
+from tcwork.errors import message_for
 from tcwork.pasted.explanation import explain
 from tcwork.ui import cards
 from tcwork.ui.audit_view import audit_bundles
+from tcwork.ui.display import as_outputs
 from tcwork.ui.explanation_view import explanation_html
 
 _UPLOAD_NOTE = "Jupyter takes uploads of up to 10 MB. Gzip a larger trace, or give its path to `tc.audit`."
@@ -41,8 +42,7 @@ class TraceBox(widgets.VBox):
 
     def _show(self, content: bytes) -> str:
         self.result = audit(content)
-        bundles = audit_bundles(self.result)
-        self._output.outputs = tuple({"output_type": "display_data", "data": b, "metadata": {}} for b in bundles)
+        self._output.outputs = as_outputs(*audit_bundles(self.result))
         return ""
 
     def _say(self, html: str) -> None:
@@ -71,4 +71,4 @@ def _guarded(work: Callable[[], str]) -> str:
     try:
         return work()
     except Exception as error:  # it would otherwise vanish into a log
-        return cards.note("bad", str(error) if isinstance(error, TcworkError) else repr(error), "✕")
+        return cards.note("bad", message_for(error), "✕")

@@ -47,6 +47,10 @@ def note(tone: words.Tone, text: str, opening: str = "") -> str:
     return f'<div class="tcw-fix tcw-{tone}">{opening and f"<b>{escape(opening)}</b> "}{prose(text)}</div>'
 
 
+def warning(text: str) -> str:
+    return text and note("slow", text, "△ Warning.")
+
+
 def soft(text: str) -> str:
     return f'<div class="tcw-soft">{prose(text)}</div>'
 
@@ -54,7 +58,7 @@ def soft(text: str) -> str:
 def summary(result: Result) -> str:
     origin = ". ".join(filter(None, [words.origin(result), words.evidence(result)]))
     lines = [*words.remarks(result), f"{origin}.", result.device.software]
-    return banner(*words.headline(result), lines) + _statistics(result)
+    return banner(*words.headline(result), lines) + warning(words.warning(result.measurement)) + _statistics(result)
 
 
 def details(result: Result) -> str:
@@ -119,7 +123,8 @@ def results_table(results: Sequence[Result], labels: Sequence[str]) -> str:
 
 def provenance(results: Sequence[Result]) -> str:
     measured = [result for result in results if result.source] or results[:1]
-    return "".join(map(soft, dict.fromkeys(map(words.provenance, measured))))
+    doubt = warning(words.warning(*(result.measurement for result in results)))
+    return doubt + "".join(map(soft, dict.fromkeys(map(words.provenance, measured))))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -187,7 +192,8 @@ def _reason(result: Result) -> str:
         return ""
     lines = result.reason.splitlines()
     # cuDNN's first reason is the one that matters, and a compiler's first error.
-    count = 2 if result.measurement.library_calls else 1 if result.measurement.stage == "compilation" else _REASON_LINES
+    is_a_list = result.measurement.library_calls or result.measurement.stage == "compilation"
+    count = len(words.reason_opening(result)) if is_a_list else _REASON_LINES
     first, rest = (escape("\n".join(part)) for part in (lines[:count], lines[count:]))
     more = rest and folded("The rest of the message", f"<pre>{rest}</pre>")
     return f"<pre>{first}</pre>{more}"

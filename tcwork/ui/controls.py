@@ -11,7 +11,7 @@ import ipywidgets as widgets
 
 from tcwork.errors import BadInput
 from tcwork.experiments import Experiment
-from tcwork.experiments.fields import Spec
+from tcwork.experiments.fields import Spec, parse_pairs
 from tcwork.experiments.presets import presets_for
 from tcwork.recordings import Recording
 
@@ -27,6 +27,12 @@ class Controls:
         self._presets = {preset.title: preset.experiment for preset in presets_for(start.kind)}
         self.preset = widgets.Dropdown(options=[*self._presets, _OWN_SETTINGS], description="Start from")
         self.preset.add_class("tcw-stacked")
+        example = "2048x512x1024" if "m" in start.specs() else "dtype=torch.half"
+        self.typed = widgets.Text(
+            placeholder=f"Type or paste: {example}", continuous_update=False, layout={"width": "auto"},
+            tooltip="Settings as name=value, in any common spelling. Enter applies them.",
+        ).add_class("tcw-typed")  # fmt: skip
+        self._unread_text = ""
         self.fields = {name: self._control(name, spec) for name, spec in start.specs().items()}
 
         def of_type(control: str) -> list[Any]:
@@ -34,11 +40,12 @@ class Controls:
 
         sizes = widgets.GridBox(of_type("size"), layout={"grid_template_columns": "repeat(3, minmax(0, 1fr))"})
         self.preset.layout.margin = "2px 2px 10px"
-        self.box = widgets.VBox([self.preset, *of_type("choice"), *of_type("flag"), sizes])
+        self.box = widgets.VBox([self.preset, *of_type("choice"), *of_type("flag"), sizes, self.typed])
         self.box.add_class("tcw-controls")
 
         self.write(start)
         self.preset.observe(self._choose_preset, "value")
+        self.typed.observe(self._submit_text, "value")
         for control in self.fields.values():
             control.observe(self._changed, "value")
 
@@ -48,8 +55,9 @@ class Controls:
         self._show_active(
             SimpleNamespace(**{name: self._kind.specs()[name].read(value) for name, value in values.items()})
         )
+        text, self._unread_text = self._unread_text, ""
         try:
-            experiment = self._kind.from_fields(values)
+            experiment = self._kind.from_fields(values | parse_pairs(text))
         except BadInput:
             self.preset.value = _OWN_SETTINGS  # so that the preset can be chosen again
             raise
@@ -72,6 +80,7 @@ class Controls:
                     control.value = value
             titles = (title for title, preset in self._presets.items() if preset.key == experiment.key)
             self.preset.value = next(titles, _OWN_SETTINGS)
+            self.typed.value = ""
         self._show_active(experiment)
 
     def _show_active(self, settings: object) -> None:
@@ -94,6 +103,10 @@ class Controls:
         if not self._is_writing and change.new in self._presets:
             self.write(self._presets[change.new])
             self._on_change()
+
+    def _submit_text(self, change: Any) -> None:
+        self._unread_text = change.new
+        self._changed(change)
 
     def _changed(self, _change: Any) -> None:
         if not self._is_writing:

@@ -25,6 +25,11 @@ def figure_bundle(figure: Figure) -> dict[str, Any]:
     return {"application/vnd.plotly.v1+json": json.loads(json.dumps(plot)), "text/plain": "<figure>"}
 
 
+def as_outputs(*bundles: dict[str, Any]) -> tuple[dict[str, Any], ...]:
+    """For an Output widget, which cannot capture a display from another thread."""
+    return tuple({"output_type": "display_data", "data": bundle, "metadata": {}} for bundle in bundles)
+
+
 def comparison_figure(comparison: Comparison) -> Figure:
     if comparison.swept:
         return figures.sweep_lines(comparison.results, comparison.swept)
@@ -60,7 +65,7 @@ def show_symptom(result: Result) -> None:
 
 
 def show_fix(fix: Fix) -> None:
-    show_html((cards.fix_note(fix) or cards.prose(repr(fix))) + cards.provenance([fix.before]), repr(fix))
+    show_html((cards.fix_note(fix) or cards.prose(repr(fix))) + cards.soft(words.provenance(fix.before)), repr(fix))
     _show_bars(fix.before, fix)
     if twin := fix.before.recorded_twin:
         _introduce_twin(fix.before, twin)

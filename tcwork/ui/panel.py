@@ -9,7 +9,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from tcwork.errors import TcworkError
+from tcwork.errors import TcworkError, message_for
 from tcwork.experiments import Experiment, kind_named
 from tcwork.experiments.base import describe_fields
 from tcwork.experiments.presets import presets_for
@@ -18,7 +18,7 @@ from tcwork.sources import Replay, current_source
 from tcwork.ui import cards, words
 from tcwork.ui.code import code_view
 from tcwork.ui.controls import Controls
-from tcwork.ui.display import figure_bundle
+from tcwork.ui.display import as_outputs, figure_bundle
 from tcwork.ui.figures import kernel_bars
 from tcwork.ui.latest import Latest
 
@@ -155,8 +155,7 @@ class Playground(widgets.HBox):
         self._offer_nearest(result)
 
     def _show_error(self, error: Exception) -> None:
-        message = str(error) if isinstance(error, TcworkError) else f"{type(error).__name__}: {error}"
-        self._fix_notes.value = f"<pre>{escape(message)}</pre>"
+        self._fix_notes.value = f"<pre>{escape(message_for(error))}</pre>"
         # If only the evidence or the fix failed, the result itself still stands.
         if self._progress is None:
             self._summary.value = cards.banner("bad", "There is no result for these settings.", [])
@@ -170,18 +169,13 @@ class Playground(widgets.HBox):
         self._set_status(next_step)
 
     def _draw(self) -> None:
-        runs, outputs = self._history, []
-        if any(run.kernels for run in runs):
-            names = words.labels([run.experiment for run in runs])
-            labels = [f"{'Earlier' if index else 'Now'}: {name}" for index, name in enumerate(names)]
-            outputs = [
-                {
-                    "output_type": "display_data",
-                    "data": figure_bundle(kernel_bars(runs, labels)),
-                    "metadata": {},
-                }
-            ]
-        self._plot.outputs = tuple(outputs)
+        runs, names = self._history, words.labels([run.experiment for run in self._history])
+        labels = [
+            f"{'Earlier' if index else 'Now'}: {name}{' (the GPU was shared)' * bool(run.warnings)}"
+            for index, (name, run) in enumerate(zip(names, runs, strict=True))
+        ]
+        has_bars = any(run.kernels for run in runs)
+        self._plot.outputs = as_outputs(figure_bundle(kernel_bars(runs, labels))) if has_bars else ()
 
     def _show_code(self) -> None:
         progress = self._progress if self.show_code.value else None

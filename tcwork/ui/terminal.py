@@ -19,6 +19,7 @@ def report(result: Result) -> str:
             None, [words.evidence(result), words.provenance(result), *words.remarks(result), words.twin_note(result)]
         ),
     ]
+    lines += [f"Warning: {warning}" for warning in result.warnings]
     if ignored := result.experiment.ignored_fields():
         lines.append(f"No effect with these settings: {', '.join(ignored)}")
     if result.gpu_us is not None:

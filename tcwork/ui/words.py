@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from tcwork.experiments import Experiment
 from tcwork.experiments.base import describe_fields
+from tcwork.measurement import SHARED_GPU, Measurement, Reading
 from tcwork.result import Fix, Result
 from tcwork.runner import varied_fields
 from tcwork.sources import Source
@@ -22,6 +23,7 @@ ROLES = {
     "conversion": "Conversion, padding",
     "unknown": "Unknown",
 }
+CORES = {"tensor-cores": "Tensor Cores", "cuda-cores": "plain cores", "unknown": "unknown"}
 BAR_ROLES = ROLES | {"wrong": "Wrong numbers", "other": "No matrix work", "step": "A whole step"}
 _EVIDENCE = {
     "counters": "hardware counters",
@@ -105,6 +107,11 @@ def origin(result: Result) -> str:
     return f"{opening} {result.device.name}"
 
 
+def warning(*measured: Measurement | Reading) -> str:
+    """Empty unless one of these timings is in doubt."""
+    return SHARED_GPU if any(each.gpu_was_shared for each in measured) else ""
+
+
 def source_origin(source: Source) -> str:
     return f"{'Live' if source.name == 'live' else 'Recorded'} on {source.device().name}"
 
@@ -115,6 +122,11 @@ def provenance(result: Result) -> str:
 
 def evidence(result: Result | Audit) -> str | None:
     return f"Evidence: {_EVIDENCE[result.evidence]}" if result.evidence else None
+
+
+def reason_opening(result: Result) -> list[str]:
+    """The first line of a refusal; and after cuDNN's bare status, its first real reason too."""
+    return (result.reason or "").splitlines()[: 2 if result.measurement.library_calls else 1]
 
 
 def remarks(result: Result) -> list[str]:
@@ -149,9 +161,9 @@ def fix_summary(fix: Fix) -> str | None:
     before, after = fix.before, fix.after
     if after is None:
         return None
-    changes = f"`{describe_fields(fix.changes)}`"
+    changes, doubt = f"`{describe_fields(fix.changes)}`", warning(before.measurement, after.measurement)
     if not fix.worked:
-        return f"Tried {changes}: {outcome(before)} → {outcome(after)}. It does not help here."
+        return f"Tried {changes}: {outcome(before)} → {outcome(after)}. It does not help here. {doubt}".strip()
     parts = [f"{changes}: {outcome(before)} → {outcome(after)}"]
     if before.correct and fix.speedup and fix.speedup > 1.1:
         parts.append(f"{fix.speedup:.{0 if fix.speedup >= 10 else 1}f}× faster")
@@ -163,7 +175,7 @@ def fix_summary(fix: Fix) -> str | None:
         parts.append(f"error {relative_error(after)}")
     elif relative_error(before) != relative_error(after):
         parts.append(f"error {relative_error(before)} → {relative_error(after)}")
-    return " ".join([f"{', '.join(parts)}.", *fix.costs, *_answer_only(after)])
+    return " ".join([f"{', '.join(parts)}.", *fix.costs, *_answer_only(after), doubt]).strip()
 
 
 def labels(experiments: Sequence[Experiment]) -> list[str]:

@@ -32,13 +32,14 @@ class TwoFixes(Exercise):
         if len(chosen) != 2:
             return Mark("wrong", "Choose two different fixes.")
         source = current_source()
-        times = {fixes: step["wall_us"] for fixes, step in source.probe(STEPS).values.items()}
+        reading = source.probe(STEPS)
+        times = {fixes: step["wall_us"] for fixes, step in reading.values.items()}
         ours, best = times[" ".join(chosen)], min(time for fixes, time in times.items() if fixes.count(" ") == 1)
-        origin = words.source_origin(source)
+        origin, doubt = words.source_origin(source), words.warning(reading)
         said = f"The step goes from {words.duration(times[''])} to {words.duration(ours)}"
         if ours > _TOO_CLOSE_TO_CALL * best:
-            return Mark("wrong", f"{said}, and another pair reaches {words.duration(best)}. {origin}.")
-        return Mark("solved", f"{said}, and no pair does clearly better. {origin}.", origin)
+            return Mark("wrong", f"{said}, and another pair reaches {words.duration(best)}. {origin}.", footnote=doubt)
+        return Mark("solved", f"{said}, and no pair does clearly better. {origin}.", origin, doubt)
 
 
 def _plain_share(plain_share: Answer) -> Iterator[str]:

@@ -62,12 +62,14 @@ class KernelTask(Exercise):
             if result.verdict == "unknown":
                 return Mark("untested", "The numbers are right, but the evidence does not say on which cores.")
         origin, said = words.origin(result), f"Right numbers on Tensor Cores, at {len(self.shapes)} shapes"
+        doubt = ""
         if self.rival:
             theirs = run_on(self.rival, source)
+            doubt = words.warning(result.measurement, theirs.measurement)
             said += f"; {words.outcome(result)} at the last, against {words.outcome(theirs)} for `{self.rival.rung}`"
             if (result.gpu_us or 0) >= (theirs.gpu_us or 0):
-                return Mark("wrong", f"{said}. {origin}.")
-        return Mark("solved", f"{said}. {origin}.", origin)
+                return Mark("wrong", f"{said}. {origin}.", footnote=doubt)
+        return Mark("solved", f"{said}. {origin}.", origin, doubt)
 
 
 def _fault(result: Result) -> str:

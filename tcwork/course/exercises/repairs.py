@@ -65,7 +65,8 @@ class Repair(Exercise):
             return Mark("untested", f"The numbers are right, but the evidence does not say on which cores. {origin}.")
         before = run_on(self.start, source)
         change = f"{words.outcome(before)} → {words.outcome(result)}, error {words.relative_error(result)}"
-        return Mark("solved", f"Right numbers, on Tensor Cores: {change}. {origin}.", origin)
+        doubt = words.warning(before.measurement, result.measurement)
+        return Mark("solved", f"Right numbers, on Tensor Cores: {change}. {origin}.", origin, doubt)
 
     def _complaint(self, result: Result) -> str | None:
         harmless = (*_NO_FAULT, "autocast-skipped") if result.verdict == "tensor-cores" else _NO_FAULT

@@ -99,8 +99,7 @@ def _steps_passed(result: Result) -> int:
 
 def first_reason(result: Result) -> str:
     """cuDNN's own words, after its bare status."""
-    lines = (result.reason or "").splitlines()
-    said = lines[1] if len(lines) > 1 and result.measurement.library_calls else "".join(lines[:1])
+    said = "".join(words.reason_opening(result)[-1:])
     return shorten(said.partition(" at: ")[0], 150, placeholder=" …")
 
 

@@ -16,8 +16,8 @@ ONE_CUDNN = (
     "If it shows both, uninstall both, and install the one that your torch asks for."
 )
 OPEN_COUNTERS = (
-    "An administrator can open them: add `options nvidia NVreg_RestrictProfilingToAdminUsers=0` "
-    "to a file in /etc/modprobe.d, and reboot."
+    "An administrator can open them with `echo options nvidia NVreg_RestrictProfilingToAdminUsers=0 | "
+    "sudo tee /etc/modprobe.d/nvidia-profiling.conf`, and a reboot."
 )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
 from tcwork.experiments.own_kernel import TILE, OwnKernel
@@ -32,8 +33,6 @@ class Guarded:
 
 
 def prepare(own: OwnKernel) -> Job:
-    import numpy as np
-
     kernel = _compile(own)
     make = torch.ones if own.data == "ones" else torch.randn
     a, b = (make(shape, dtype=torch.float16, device="cuda") for shape in ((own.m, own.k), (own.k, own.n)))

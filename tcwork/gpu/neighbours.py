@@ -1,0 +1,69 @@
+"""Is another process using the GPU? One that only holds a context, like an idle notebook's worker, is not."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import time
+from ctypes import byref, c_uint, c_ulonglong, c_void_p
+from functools import cache
+from pathlib import Path
+
+import torch
+
+_BUSY_PERCENT = 10  # a desktop's own drawing stays below this
+_MOST_SAMPLES = 512
+# An empty launch returns in about 20 µs. Behind another process it took 300 to 2,500 µs, on an H200.
+_STALL_SECONDS, _LAUNCHES, _MOST_STALLS = 250e-6, 12, 3
+
+
+class _Sample(ctypes.Structure):
+    """nvmlProcessUtilizationSample_t"""
+
+    _fields_ = (("pid", c_uint), ("time", c_ulonglong), ("percent", c_uint), ("other_units", c_uint * 3))
+
+
+def gpu_is_shared() -> bool:
+    """The driver's accounts cover the last second, but a container hides whose they are; stalls show anywhere."""
+    return any(map(is_stranger, _busy_processes())) or _launches_stall()
+
+
+def is_stranger(pid: int) -> bool:
+    """Still running, and neither this notebook nor its worker."""
+    try:
+        parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[1])
+    except (OSError, IndexError):
+        return False
+    return pid not in (os.getpid(), os.getppid()) and parent != os.getpid()
+
+
+def _busy_processes() -> list[int]:
+    if (opened := _nvml(torch.cuda.current_device())) is None:
+        return []
+    nvml, card = opened
+    samples, count, since = (_Sample * _MOST_SAMPLES)(), c_uint(_MOST_SAMPLES), int((time.time() - 1) * 1e6)
+    if nvml.nvmlDeviceGetProcessUtilization(card, samples, byref(count), c_ulonglong(since)):
+        return []  # nothing ran, or this driver keeps no accounts
+    return [sample.pid for sample in samples[: count.value] if sample.percent >= _BUSY_PERCENT]
+
+
+@cache
+def _nvml(device: int) -> tuple[ctypes.CDLL, c_void_p] | None:
+    try:
+        nvml, card = ctypes.CDLL("libnvidia-ml.so.1"), c_void_p()
+    except OSError:
+        return None
+    uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"  # its index would ignore CUDA_VISIBLE_DEVICES
+    return None if nvml.nvmlInit_v2() or nvml.nvmlDeviceGetHandleByUUID(uuid.encode(), byref(card)) else (nvml, card)
+
+
+def _launches_stall() -> bool:
+    def round_trip() -> float:
+        start = time.perf_counter()
+        scratch.zero_()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    scratch = torch.empty(1, device="cuda")
+    round_trip()  # it may load the kernel, or wait for our own work
+    return sum(round_trip() > _STALL_SECONDS for _ in range(_LAUNCHES)) > _MOST_STALLS
