@@ -1,6 +1,7 @@
 """Runs the notebooks on the recording and stores their outputs, with a picture of each figure and widget.
 
-GitHub draws neither plotly nor widgets. Arguments pick notebooks by the start of their names.
+GitHub draws neither plotly nor widgets. It fails if anything on screen is cut off or overlaps.
+Arguments pick notebooks by the start of their names.
 """
 
 import base64
@@ -48,7 +49,9 @@ def compact(png: bytes) -> str:
     return base64.b64encode(smaller.getvalue()).decode()
 
 
-def refresh(paths: list[Path], folder: Path) -> None:
+def refresh(paths: list[Path], folder: Path) -> list[str]:
+    """Gives the faults of layout."""
+    faults = []
     os.environ.pop("TCWORK_RECORDING", None)
     os.environ.update(TCWORK_MODE="replay", TCWORK_COUNTERS="auto", TCWORK_PROGRESS=str(folder / "progress.json"))
     with browser.open_workbook(folder, size=WINDOW) as page:
@@ -58,7 +61,9 @@ def refresh(paths: list[Path], folder: Path) -> None:
             notebook = executed(path, folder)
             add_pictures(notebook, page)
             nbformat.write(notebook, path)
+            faults += [f"{path.name} at {fault}" for fault in browser.layout_faults(page)]
             print(f"{path.name}: {path.stat().st_size // 1000} KB", flush=True)
+    return faults
 
 
 if __name__ == "__main__":
@@ -66,4 +71,5 @@ if __name__ == "__main__":
         sys.exit(f"The pictures need a browser, and {problem}.")
     with tempfile.TemporaryDirectory() as scratch:
         starts = tuple(sys.argv[1:]) or ""
-        refresh([path for path in shipped_notebooks() if path.name.startswith(starts)], Path(scratch))
+        found = refresh([path for path in shipped_notebooks() if path.name.startswith(starts)], Path(scratch))
+    sys.exit("\n".join(found) or None)

@@ -61,20 +61,24 @@ def _is_refused(result):
     return result.status == "refused"
 
 
+def _gave_no_answer(result):
+    return not result.correct
+
+
 def _has_failed(result):
-    return not result.correct or _is_plain(result)
+    return _gave_no_answer(result) or _is_plain(result)
 
 
 # What each finding says of the run.
 _CLAIMS = {
     **dict.fromkeys(["math-type", "vector-layout", "tf32-off", "int8-shape", "depthwise"], _is_plain),
     **dict.fromkeys(["algorithm", "output-dtype", "dtype-unsupported"], _has_failed),
-    **dict.fromkeys(["layout-dtype", "filter-reorder", "fp16-overflow"], lambda result: not result.correct),
+    **dict.fromkeys(["layout-dtype", "filter-reorder", "fp16-overflow", "fixed-engine"], _gave_no_answer),
     **dict.fromkeys(
-        ["fixed-engine", "graph-alignment", "graph-pattern", "graph-strides", "shared-memory", "head-dim", "size-limit",
+        ["graph-alignment", "graph-pattern", "graph-strides", "shared-memory", "head-dim", "size-limit",
          "wmma-arch", "wmma-tile", "wmma-headers", "instruction-unsupported"], _is_refused,
     ),
-    **dict.fromkeys(["unaligned-size", "unaligned-address"], _lacks("nvjet|_xmma_.*warpgroup")),
+    **dict.fromkeys(["unaligned-size", "unaligned-address"], _lacks("nvjet|warpgroupsize(?!.*align)")),
     **dict.fromkeys(["tf32-rounding", "fp16-accumulation"], lambda result: result.error != 0),
     "layout-transposes": _launched("nchwToNhwc|nhwcToNchw"),
     "attention-backend": _lacks("flash|fmha|sdpa"),

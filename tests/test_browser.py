@@ -9,6 +9,7 @@ import pytest
 import tcwork as tc
 from tcwork.bench import browser
 from tcwork.experiments import KINDS
+from tcwork.experiments.base import describe_fields
 from tcwork.experiments.presets import presets_for
 from tcwork.sources import replay_source
 from tcwork.ui import cards, words
@@ -121,15 +122,30 @@ def test_every_control_gives_the_result_of_its_new_value(page, kind):
             expect(panel).to_contain_text(summary_of(experiment))
 
 
-@pytest.mark.parametrize("width", [1280, 1920])
-def test_no_playground_is_wider_than_its_cell_and_no_label_is_cut_off(page, width):
-    usual = page.viewport_size
-    page.set_viewport_size({"width": width, "height": usual["height"]})
-    page.wait_for_timeout(1500)
-    parts = page.locator(".tcw-panel, .tcw-output, .tcw-controls .widget-label, .tcw-panel button")
-    cut_off = parts.evaluate_all("all => all.filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.textContent)")
-    page.set_viewport_size(usual)
-    assert (parts.count() > len(KINDS), cut_off) == (True, [])
+@pytest.mark.parametrize("kind", KINDS)
+def test_pasted_settings_move_the_controls(page, kind):
+    from playwright.sync_api import expect
+
+    panel, wanted = open_panel(page, kind), presets_for(kind)[0].experiment
+    panel.locator("select").first.select_option(label=presets_for(kind)[-1].title)
+    expect(panel).to_contain_text(summary_of(presets_for(kind)[-1].experiment))
+    box = panel.locator(".tcw-typed input")
+    box.fill(describe_fields(wanted.fields()).upper())
+    box.press("Enter")
+    expect(panel).to_contain_text(summary_of(wanted))
+    expect(box).to_have_value("")
+
+
+def test_nothing_in_a_playground_is_cut_off_or_overlaps(page):
+    assert browser.layout_faults(page) == []
+
+
+def test_after_a_restart_a_playground_says_that_its_result_is_stale(page):
+    notice = "getComputedStyle(document.querySelector('.tcw-output'), '::before').content.includes('has stopped')"
+    assert not page.evaluate(notice)
+    page.locator("[data-command='notebook:restart-kernel']").first.click()
+    page.locator(".jp-Dialog").get_by_role("button", name="Restart").click()
+    page.wait_for_function(notice)
 
 
 def test_a_lesson_takes_a_prediction_and_keeps_its_figures_when_the_window_changes(page):
@@ -140,8 +156,7 @@ def test_a_lesson_takes_a_prediction_and_keeps_its_figures_when_the_window_chang
     page.locator(".tcw-prediction").get_by_role("button", name="About the same").click()
     expect(page.locator(".tcw-prediction")).to_contain_text("Not this time.")
 
-    page.set_viewport_size({"width": 1280, "height": 800})
-    page.wait_for_timeout(1500)
+    assert browser.layout_faults(page) == []
     heights = [figure.bounding_box()["height"] for figure in page.locator(".js-plotly-plot").all()]
     assert len(heights) >= 5
     assert min(heights) > 100

@@ -72,6 +72,12 @@ def test_fixes_are_combined_where_one_is_not_enough():
     assert fix.after.verdict == "tensor-cores"
 
 
+def test_an_engine_that_accepts_what_it_cannot_compute_is_blamed(on_hopper):
+    result = tc.run(tc.GraphMatmul(engine=2, k=1004))
+    assert (result.correct, [finding.id for finding in result.findings]) == (False, ["fixed-engine"])
+    assert result.fix().worked
+
+
 def test_a_fix_that_gains_nothing_is_not_called_one():
     fix = tc.run(tc.Conv(c=3)).fix()
     assert (fix.changes, fix.worked, repr(fix)) == ({"c": 8}, False, "No measured change helps.")
@@ -99,6 +105,12 @@ def test_what_the_forums_own_cards_would_be_told(card, experiment, name, status,
     measurement = Measurement(status, card(name), reason="NOT_SUPPORTED" if status == "refused" else None)
     (finding,) = diagnose(observe(experiment, measurement, verdict))
     assert (finding.id, finding.fix, finding.expected) == found
+
+
+@pytest.mark.parametrize(("rung", "id"), [("cublas", "too-small"), ("plain", "starved-kernel")])
+def test_only_a_library_picks_plain_cores_for_small_work(card, rung, id):
+    seen = observe(tc.Gemm(rung=rung, m=1, n=256, k=64), Measurement("ran", card("H100")), "cuda-cores")
+    assert [finding.id for finding in diagnose(seen)] == [id]
 
 
 def test_advice_fits_the_card(card):

@@ -47,6 +47,10 @@ def pid_of(source):
 
 def resting_mib(source):
     source.worker._ask({"ask": "rest"})
+    return used_mib(source)
+
+
+def used_mib(source):
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     used = dict(line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
     return int(used[str(pid_of(source))])
@@ -79,6 +83,25 @@ def test_random_experiments_give_true_answers_in_flat_memory(source):
     longest_life = max(memory.values(), key=len)
     assert len(longest_life) >= 5
     assert longest_life[-1] - longest_life[len(longest_life) // 2] <= MOST_GROWTH_MIB
+
+
+def test_runs_that_load_no_new_kernel_take_no_more_memory(source):
+    experiments = list(itertools.islice(itertools.filterfalse(is_misuse, random_experiments()), 40))
+    memory = []
+    for _ in range(4):
+        assert {run_on(experiment, source).status for experiment in experiments} == {"ran", "refused"}
+        memory.append(resting_mib(source))
+    print(f"MiB at rest: {memory}")
+    assert memory[-1] == memory[1]
+
+
+def test_an_idle_worker_gives_its_memory_back(source):
+    assert run_on(tc.Matmul(m=8192, n=8192), source).correct
+    held, deadline = used_mib(source), time.monotonic() + 30
+    while used_mib(source) > held / 2:
+        assert time.monotonic() < deadline
+        time.sleep(0.5)
+    assert run_on(tc.Matmul(), source).correct
 
 
 def test_twenty_dead_contexts_each_recover(source):

@@ -78,6 +78,18 @@ def run_to_the_end(page: Any) -> None:
     page.wait_for_timeout(_DRAWING_MILLISECONDS)
 
 
+def layout_faults(page: Any) -> list[str]:
+    """What is cut off or overlaps in the outputs, at the narrowest and the widest usual window."""
+    usual, faults = page.viewport_size, []
+    script = Path(__file__).with_name("layout_faults.js").read_text(encoding="utf-8")
+    for width in (1280, 1920):
+        page.set_viewport_size(usual | {"width": width})
+        page.wait_for_timeout(_DRAWING_MILLISECONDS)
+        faults += [f"{width} px: {fault}" for fault in page.evaluate(script)]
+    page.set_viewport_size(usual)
+    return faults
+
+
 def _await_kernel(page: Any) -> None:
     page.locator(".jp-StatusBar-TextItem", has_text="| Idle").wait_for()
 

@@ -114,7 +114,7 @@ def code(result: Result, only: str = "") -> None:
 def change(before: Result, after: Result) -> None:
     """What differs between the calls behind two results."""
     difference = code_diff(before, after)
-    _show_code(section("The change in the code", difference, "diff"), difference)
+    _show_code(section("The change in the code", difference, "diff", "tcw-whole"), difference)
 
 
 def outcome_map(sweep: Comparison) -> None:

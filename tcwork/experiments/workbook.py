@@ -94,6 +94,7 @@ def _forum_cases() -> Iterator[Experiment]:
     yield from grid(Conv(groups=128), {"layout": ("NCHW", "NHWC"), "api": ("cudnn", "torch")})
     yield from grid(INT8X32.replace(dtype="int8x4"), {"c": _CHANNELS})
     yield from grid(THIN_K, {"k": (2, 4, 7, 8, 1001), "engine": ("A", "FALLBACK")})
+    yield GraphMatmul(engine=2, k=1004)  # accepted, and wrong
     yield from grid(GraphMatmul(k=1), {"rank": (2, 4), "alignment": (2, 16)})
     yield SMALL_COMPLEX.replace(dtype="fp32", method="loop", batch=4)
     yield from grid(CHAINED.replace(alignment=16), {"scores_dtype": ("same", "fp32"), "head_dim": (32, 60, 64, 128)})

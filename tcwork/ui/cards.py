@@ -117,7 +117,7 @@ def results_table(results: Sequence[Result], labels: Sequence[str]) -> str:
         ]
 
     header = ["Run", "Kernel time", "Rate", "Tensor Cores (evidence)", "Error", "Findings"]
-    whole = table(header, map(row, results, labels))
+    whole = f'<div class="tcw-results">{table(header, map(row, results, labels))}</div>'
     return folded(f"All {len(results)} runs", whole) if len(results) > _MOST_OPEN_ROWS else whole
 
 

@@ -30,6 +30,7 @@ def axis(title: str, **settings: Any) -> dict[str, Any]:
         "gridcolor": GRID,
         "zeroline": False,
         "exponentformat": "none",
+        "separatethousands": True,
         **settings,
     }
 

@@ -69,7 +69,7 @@ def outcome_map(sweep: Comparison) -> go.Figure:
             if span > 1:
                 canvas.rule(column + 0.05, y + 0.33, column + span - 0.05, y + 0.33)
     top = -0.75 * len(across) - 0.1
-    return canvas.figure((-0.1 * max(width, 8), max(width, 8) + 0.05), (top, len(rows)), int(36 * (len(rows) - top)))
+    return canvas.figure((-0.11 * max(width, 8), max(width, 8) + 0.05), (top, len(rows)), int(36 * (len(rows) - top)))
 
 
 def funnel(runs: Comparison) -> go.Figure:

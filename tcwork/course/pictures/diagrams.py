@@ -17,7 +17,7 @@ _TILE, _LOAD_BYTES = 16, 16
 def one_instruction() -> Figure:
     """What a plain multiply-add touches, beside what a Tensor Core tile does."""
     canvas, read, summed = Canvas(), Paint(BLUE, "Read"), Paint(GREEN, "Added to")
-    titles = ("A plain core: one multiply-add", "A Tensor Core: a whole tile, 16 × 16 × 16 multiply-adds")
+    titles = ("A plain core: one multiply-add", "A Tensor Core: 16 × 16 × 16 of them")
     for left, title, extent in zip((0, 66), titles, (1, _TILE), strict=True):
         canvas.text(left, -3, title, 13, "right", bold=True)
         for x, name, paint, sign in zip((0, 22, 42), "CAB", (summed, read, read), ("+=", "×", ""), strict=True):
@@ -105,5 +105,5 @@ def lanes(held: Mapping[str, Sequence[Sequence[int]]], lane: int) -> Figure:
         for index, owners in sorted(holders.items()):
             row, column = divmod(index, _TILE)
             canvas.box(left + column, row, paint=chosen if lane in owners else BLANK)
-            canvas.text(left + column + 0.5, row + 0.5, str(lane if lane in owners else owners[0]), 10)
+            canvas.text(left + column + 0.5, row + 0.5, str(lane if lane in owners else owners[0]), 9)
     return canvas.figure((-0.1, len(held) * (_TILE + 1) - 0.9), (-1.5, _TILE + 0.1), 350, square=True)

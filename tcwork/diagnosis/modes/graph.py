@@ -10,6 +10,7 @@ from tcwork.experiments.vocabulary import ITEM_BYTES
 
 _SMALL_SHARED_MEMORY = ("sm_86", "sm_89", "sm_120")
 _LET_CHOOSE = change(backend="auto")
+_LET_HEURISTICS_CHOOSE = change("An engine that is compiled at run time takes about a second, once.", engine="A")
 
 
 def _widest_element(seen: Observation) -> int:
@@ -18,6 +19,10 @@ def _widest_element(seen: Observation) -> int:
 
 def _tensors_fit(seen: Observation) -> bool:
     return bool(seen["alignment"] % _widest_element(seen) == 0)
+
+
+def _has_ragged_rows(seen: Observation) -> bool:
+    return bool(seen["k"] % 8 or seen["n"] % 8)
 
 
 def _unchain(seen: Observation) -> list[Change]:
@@ -30,8 +35,7 @@ def _unchain(seen: Observation) -> list[Change]:
 def _lone_matmul(seen: Observation) -> Report:
     if seen["rank"] != 3:
         return f"The tensors have rank {seen['rank']}, not 3.", [change(rank=3)]
-    is_ragged = seen["k"] % 8 or seen["n"] % 8
-    if seen.has_run and isinstance(seen["engine"], str) and is_ragged and seen.card_takes_dtype:
+    if seen.has_run and isinstance(seen["engine"], str) and _has_ragged_rows(seen) and seen.card_takes_dtype:
         return "No engine here takes rows that are no multiple of 16 bytes.", [padding(8)]
     return None
 
@@ -69,12 +73,15 @@ def graph_alignment(seen: Observation) -> Report:
     ],
 )  # fmt: skip
 def fixed_engine(seen: Observation) -> Report:
+    if isinstance(seen["engine"], int) and seen.correct is False and _has_ragged_rows(seen):
+        detail = f"Engine {seen['engine']} accepted rows that are no multiple of 16 bytes, and gave wrong numbers."
+        return detail, [_LET_HEURISTICS_CHOOSE, padding(8)]
     if isinstance(seen["engine"], str) or not seen.may_be_refused or seen["rank"] != 3 or not _tensors_fit(seen):
         return None
     if not seen.has_run and seen["k"] > 1:
         return None
-    changes = [change("An engine that is compiled at run time takes about a second, once.", engine="A")]
-    if seen["k"] % 8 or seen["n"] % 8:
+    changes = [_LET_HEURISTICS_CHOOSE]
+    if _has_ragged_rows(seen):
         changes.append(padding(8))
     return (
         f"Engine {seen['engine']} does not take M = {seen['m']}, N = {seen['n']}, K = {seen['k']} in {seen['dtype']}.",

@@ -161,7 +161,7 @@ def unaligned_address(seen: Observation) -> Report:
 
 
 @failure_mode(
-    "too-small", "matmul", "conv", "graph-matmul", "attention", harm="slow", lesson="06",
+    "too-small", "matmul", "conv", "graph-matmul", "attention", "gemm", harm="slow", lesson="06",
     title="The work is too small for Tensor Cores to matter",
     cause="A launch costs the host several microseconds, and this work takes the GPU about as long, so a "
     "library may well pick plain cores. Casts add launches, so autocast can make the call slower. Gains come from "
@@ -170,6 +170,8 @@ def unaligned_address(seen: Observation) -> Report:
     reproducer=Matmul(m=96, n=96, k=96, batch=256, method="loop"),
 )  # fmt: skip
 def too_small(seen: Observation) -> Report:
+    if seen.facts.get("rung", "cublas") != "cublas":
+        return None  # our own kernels have no choice of cores
     if seen.operator != "matmul":
         is_passed_over = seen.verdict == "cuda-cores" and seen["operations"] < _SMALL_OPERATIONS
         return (f"The whole call is {seen['operations']:,} operations.", []) if is_passed_over else None
