@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import importlib.metadata
 import json
+import os
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,7 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")  # µ and × must not break a narrow encoding
     try:
-        return int(arguments.command(arguments))
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"tcwork: {message}", file=sys.stderr)
+            return int(arguments.command(arguments))
     except (TcworkError, OSError) as error:
         print(f"tcwork: {error}", file=sys.stderr)
         return _BAD_INPUT if isinstance(error, BadInput) else _FAILED
@@ -38,6 +43,7 @@ def parse_experiment(kind: str, words: Sequence[str]) -> Experiment:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tcwork", description="Why GPU code does or does not run on Tensor Cores.")
+    parser.add_argument("--version", action="version", version=f"tcwork {_version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     lab = commands.add_parser("lab", help="open the workbook in JupyterLab", epilog="Other options go to JupyterLab.")
@@ -63,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     audit.set_defaults(command=_audit)
 
     explain = commands.add_parser("explain", help="an error, a cuDNN log, kernel names or a profiler table")
-    explain.add_argument("text", nargs="+", help="the text, or - for standard input")
+    explain.add_argument("text", nargs="+", help="the text, a file that holds it, or - for standard input")
     explain.set_defaults(command=_explain)
     for command in (audit, explain):
         command.add_argument("--json", action="store_true", help="print one JSON object")
@@ -78,6 +84,13 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--ladder", action="store_true", help="only the ladder")
     bench.set_defaults(command=_bench)
     return parser
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("tcwork")
+    except importlib.metadata.PackageNotFoundError:
+        return "from a source tree"
 
 
 def _field_help() -> str:
@@ -95,7 +108,7 @@ def _run(arguments: argparse.Namespace) -> int:
     from tcwork.ui.terminal import report
 
     # argparse leaves fields that follow an option among the extras.
-    if options := [word for word in arguments.extra if word.startswith("-")]:
+    if options := [word for word in arguments.extra if word.startswith("-") and not word[1:2].isdigit()]:
         raise BadInput(f"Unknown option {options[0]}; give fields as name=value.")
     result = run(parse_experiment(arguments.kind, [*arguments.fields, *arguments.extra]))
     if arguments.json:
@@ -120,11 +133,10 @@ def _explain(arguments: argparse.Namespace) -> int:
     from tcwork.pasted.explanation import explain
     from tcwork.ui.audit_text import explanation_report
 
-    if arguments.text == ["-"]:
-        given = sys.stdin.buffer.read()
+    text = " ".join(arguments.text)
+    if text == "-" or os.path.isfile(text):  # noqa: PTH113 - Path would raise for a long text
+        given = sys.stdin.buffer.read() if text == "-" else Path(text).read_bytes()
         text = given.decode(json.detect_encoding(given), errors="replace")  # it knows the marks and UTF-16
-    else:
-        text = " ".join(arguments.text)
     if not text.strip():
         raise BadInput("There is no text to explain.")
     explanation = explain(text)

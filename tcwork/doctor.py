@@ -6,6 +6,7 @@ import importlib.metadata
 import os
 import shlex
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -13,11 +14,11 @@ from typing import NamedTuple
 from tcwork.diagnosis import cards
 from tcwork.diagnosis.modes.machine import ONE_CUDNN, OPEN_COUNTERS
 from tcwork.diagnosis.observation import MIXED_LIBRARIES
-from tcwork.errors import TcworkError
+from tcwork.errors import BadInput, TcworkError
 from tcwork.experiments import Attention, Conv, Gemm, GraphMatmul, Matmul, Wmma
-from tcwork.machine import INSTALL_DRIVER, OLDEST_CARD, OLDEST_DRIVER, Absence, gpu_extra, survey
+from tcwork.machine import OLDEST_DRIVER, USE_RECORDINGS, Absence, gpu_extra, survey, too_old
 from tcwork.result import Result, run_on
-from tcwork.sources import Live, counters_wanted, live_source, replay_source
+from tcwork.sources import Live, counters_wanted, current_source, live_source, replay_source
 
 _SMALL_RUNS = (
     Conv(n=2, h=14, w=14), Matmul(m=512, n=384, k=256), GraphMatmul(), Attention(batch=1, seq=128), Wmma(),
@@ -25,7 +26,6 @@ _SMALL_RUNS = (
 )  # fmt: skip
 # The two cuDNN wheels write the same files, and so do the two of CuPy.
 _CUDA_WHEELS = {f"cu{major}": {"cuDNN": f"nvidia-cudnn-cu{major}", "CuPy": f"cupy-cuda{major}x"} for major in (12, 13)}
-_USE_RECORDINGS = "To see them at work, run: TCWORK_MODE=replay tcwork lab"
 
 
 class Check(NamedTuple):
@@ -44,17 +44,30 @@ class Check(NamedTuple):
 def checks() -> Iterator[Check]:
     recording = replay_source().recording
     yield Check("recording", True, f"{len(recording):,} results from {recording.device.name}")
+    yield _settings()
     gpu = survey()
     if isinstance(gpu, Absence):
         yield Check("GPU", False, gpu.cause, gpu.cure)
-    elif gpu.capability < OLDEST_CARD["cu12"]:
-        yield Check("GPU", False, f"{gpu.name} is older than Volta, and has no Tensor Cores", _USE_RECORDINGS)
     elif (extra := gpu_extra(gpu)) is None:
-        yield Check("GPU", False, f"{gpu.name}: driver {gpu.driver} is too old for the CUDA wheels", INSTALL_DRIVER)
+        absence = too_old(gpu)
+        yield Check("GPU", False, absence.cause, absence.cure)
     else:
         yield Check("GPU", True, f"{gpu.name}, driver {gpu.driver}")
         yield from _package_checks(extra)
         yield from _live_checks(extra)
+
+
+def _settings() -> Check:
+    """A misspelt one raises, as it would in a lesson."""
+    counters_wanted()
+    with warnings.catch_warnings(action="ignore"):  # the checks that follow say more
+        try:
+            shown = f"the lessons will show {current_source().name} results"
+        except BadInput:
+            raise
+        except TcworkError:
+            return Check("mode", False, "TCWORK_MODE=live, and nothing can run live", "Run: unset TCWORK_MODE")
+    return Check("mode", True, shown)
 
 
 def _install(extra: str, *, afresh: bool = False) -> str:
@@ -102,7 +115,7 @@ def _live_checks(extra: str) -> Iterator[Check]:
         return
     yield Check("libraries", True, f"{device.software}; on the {device.name}")
     if not cards.has_tensor_cores(device):
-        yield Check("Tensor Cores", False, "this card has none", _USE_RECORDINGS)
+        yield Check("Tensor Cores", False, "this card has none", USE_RECORDINGS)
     was_shared = False
     for experiment in _SMALL_RUNS:
         try:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tcwork.errors import TcworkError
+from tcwork.errors import BadInput, TcworkError
 from tcwork.files import write_whole
 from tcwork.kernels import digest
 
@@ -26,6 +26,8 @@ def shipped_notebooks() -> list[Path]:
 
 def copy_notebooks(folder: Path) -> list[str]:
     """Output-free copies. A file that is already there is the learner's: it is left alone, and named if outdated."""
+    if folder.is_file():
+        raise BadInput(f"--dir must be a folder; {folder} is a file.")
     folder.mkdir(parents=True, exist_ok=True)
     outdated = []
     for original in shipped_notebooks():

@@ -18,6 +18,15 @@ INSTALL_DRIVER = (
     f"Install driver {OLDEST_DRIVER['cu12']} or later, and reboot. "
     "On Ubuntu: sudo ubuntu-drivers install; on Debian: sudo apt install nvidia-driver"
 )
+USE_RECORDINGS = "To see them at work, run: TCWORK_MODE=replay tcwork lab"
+_CURES = {  # by nvidia-smi's words
+    "version mismatch": "The driver was upgraded while in use. Run: sudo reboot",
+    "GPU is lost": "Run: sudo reboot",
+    "Insufficient Permissions": "Join the group that `ls -l /dev/nvidia0` shows, as in: sudo usermod -aG video $USER",
+    "blocked by the operating system": "Update the Windows driver, install no Linux one, and run: wsl --update",
+    "NVML: Unknown Error": "In a container, restart the container. Elsewhere, run: sudo reboot",
+    "couldn't communicate": f"Secure Boot or a new kernel may keep the module from loading. {INSTALL_DRIVER}",
+}
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA, _GRAPHICS_CLASS = "0x10de", "0x03"
 
@@ -52,7 +61,7 @@ def survey() -> Gpu | Absence:
     """Asks nvidia-smi, so that no CUDA context is made in the caller's process."""
     if platform.system() != "Linux":
         return Absence("this system is not Linux", "The workbook shows recorded results.")
-    command = ["nvidia-smi", "--query-gpu=index,uuid,name,driver_version,compute_cap", "--format=csv,noheader"]
+    command = ["nvidia-smi", "--query-gpu=uuid,name,driver_version,compute_cap", "--format=csv,noheader"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=20)
     except FileNotFoundError:
@@ -60,17 +69,23 @@ def survey() -> Gpu | Absence:
     except (OSError, subprocess.SubprocessError) as error:
         return _driver_fault(str(error))
     # One broken card makes nvidia-smi fail, though it still lists the others.
-    rows = re.findall(r"^(\d+), (\S+), (.+), ([\d.]+), (\d+)\.(\d+)\s*$", done.stdout, re.MULTILINE)
-    if not rows:
-        return _driver_fault(done.stdout + done.stderr)
+    rows = re.findall(r"^(\S+), (.+), ([\d.]+), (\d+)\.(\d+)\s*$", done.stdout, re.MULTILINE)
+    cards = {uuid: Gpu(name, driver, (int(major), int(minor))) for uuid, name, driver, major, minor in rows}
+    return _first_visible(cards) if cards else _driver_fault(done.stdout + done.stderr)
 
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", rows[0][0])
+
+def _first_visible(cards: dict[str, Gpu]) -> Gpu | Absence:
+    uuids = list(cards)
+    if os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":  # CUDA then puts the fastest first, unlike nvidia-smi
+        uuids.sort(key=lambda uuid: cards[uuid].capability, reverse=True)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
     first = visible.split(",")[0].strip()
-    for index, uuid, name, driver, major, minor in rows:
+    for index, uuid in enumerate(uuids):
         # CUDA takes any prefix of a UUID. This list has no MIG instances, so the first card stands for one.
-        if first == index or (first.startswith("GPU-") and uuid.startswith(first)) or first.startswith("MIG-"):
-            return Gpu(name, driver, (int(major), int(minor)))
-    cause = f"CUDA_VISIBLE_DEVICES={visible!r} hides the {rows[0][2]}"
+        if first == str(index) or (first.startswith("GPU-") and uuid.startswith(first)) or first.startswith("MIG-"):
+            return cards[uuid]
+    listed = ", ".join(f"{index}: {cards[uuid].name}" for index, uuid in enumerate(uuids))
+    cause = f"CUDA_VISIBLE_DEVICES={visible!r} names none of the working cards ({listed})"
     return Absence(cause, "Run: unset CUDA_VISIBLE_DEVICES", is_fault=first not in ("", "-1"))
 
 
@@ -89,7 +104,7 @@ def _without_driver() -> Absence:
 def _driver_fault(said: str) -> Absence:
     if "compute_cap" in said and "not a valid field" in said:
         return Absence("the driver is too old for the CUDA wheels", INSTALL_DRIVER, is_fault=True)
-    cure = "The driver was upgraded while in use. Run: sudo reboot" if "version mismatch" in said else INSTALL_DRIVER
+    cure = next((cure for words, cure in _CURES.items() if words in said), INSTALL_DRIVER)
     first_line = said.strip().partition("\n")[0].removesuffix(".")
     return Absence(f"nvidia-smi fails ({first_line or 'it says nothing'})", cure, is_fault=True)
 
@@ -103,3 +118,10 @@ def gpu_extra(gpu: Gpu | None) -> str | None:
         extra for extra, oldest in OLDEST_DRIVER.items() if driver >= oldest and gpu.capability >= OLDEST_CARD[extra]
     )
     return next(fitting, None)
+
+
+def too_old(gpu: Gpu) -> Absence:
+    """For a GPU that no extra fits."""
+    if gpu.capability < OLDEST_CARD["cu12"]:
+        return Absence(f"the {gpu.name} is older than Volta, and has no Tensor Cores", USE_RECORDINGS, is_fault=True)
+    return Absence(f"driver {gpu.driver} is too old for the CUDA wheels", INSTALL_DRIVER, is_fault=True)

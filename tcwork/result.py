@@ -196,6 +196,8 @@ class Fix:
     def __repr__(self) -> str:
         if self.worked:
             return f"Fix: {describe_fields(self.changes)} -> {self.after}"
+        if not self.before.source:
+            return "This choice was not recorded, so no fix was measured."
         return "No measured change helps." if self.before.findings else "There is nothing to fix."
 
     def _ipython_display_(self) -> None:

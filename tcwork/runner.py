@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from tcwork.sources import Replay, current_source, replay_source
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
+
+_MOST_RUNS = 10**6
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -106,12 +109,15 @@ def sweep(experiment: Experiment, /, **values: Iterable[object]) -> Comparison:
         raise BadInput("sweep needs an experiment and values for a field, as in sweep(Conv(), c=range(96, 161, 4)).")
     axes = {}
     for name, given in values.items():
-        steps = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        is_many = isinstance(given, Iterable) and not isinstance(given, str)
+        steps = list(itertools.islice(given, _MOST_RUNS + 1)) if is_many else [given]
         if not steps:
             raise BadInput(f"sweep got no values for {name}.")
         if (field := experiment.field_name(name)) in axes:
             raise BadInput(f"sweep got {field} twice.")
         axes[field] = steps
+    if math.prod(map(len, axes.values())) > _MOST_RUNS:
+        raise BadInput(f"A sweep takes at most {_MOST_RUNS:,} runs; the values of {', '.join(axes)} make more.")
     # All are validated before any runs.
     grid = [experiment.replace(**dict(zip(axes, point, strict=True))) for point in itertools.product(*axes.values())]
     return Comparison(_run_all(grid), tuple(axes))

@@ -18,7 +18,7 @@ from tcwork.experiments.base import Key
 from tcwork.gpu.client import Worker
 from tcwork.kernels import compiled_arch, kernel_source
 from tcwork.kernels.toolchain import CompileError, ToolchainMissing, matrix_opcodes
-from tcwork.machine import Absence, find_gpu, has_torch, survey
+from tcwork.machine import Absence, find_gpu, gpu_extra, has_torch, survey, too_old
 from tcwork.measurement import Device, Measurement, Reading
 from tcwork.programs.probes import Probe
 from tcwork.recordings import SHIPPED, Recording
@@ -131,7 +131,9 @@ def current_source() -> Source:
     if mode == "live":
         return live_source()
     if mode == "auto":
-        if (obstacle := _obstacle()) is None:
+        gpu = find_gpu()
+        # With TCWORK_MODE=live, a stack that its owner built for an old card still gets its chance.
+        if (obstacle := too_old(gpu) if gpu and not gpu_extra(gpu) else _obstacle()) is None:
             return live_source()
         if obstacle.is_fault:
             warnings.warn(f"Showing recordings: {obstacle.cause}. Run `tcwork doctor`.", stacklevel=3)

@@ -144,7 +144,7 @@ def test_after_a_restart_a_playground_says_that_its_result_is_stale(page):
     notice = "getComputedStyle(document.querySelector('.tcw-output'), '::before').content.includes('has stopped')"
     assert not page.evaluate(notice)
     page.locator("[data-command='notebook:restart-kernel']").first.click()
-    page.locator(".jp-Dialog").get_by_role("button", name="Restart").click()
+    page.locator(".jp-Dialog").get_by_role("button", name="Confirm Kernel Restart").click()
     page.wait_for_function(notice)
 
 

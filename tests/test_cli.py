@@ -51,6 +51,7 @@ def test_the_vector_layout_is_answered_from_the_recording_with_a_recorded_fix(ru
         ("wmma threads=16", ["Wrong numbers", "NaN or inf"]),
         ("wmma offset=1", ["killed its CUDA context"]),
         ("matmul k=4079", ["not recorded", "Expected: ", "Nearest recorded", "k=4080"]),
+        ("matmul 512x4096x14336; dtype=half", ["the rules see no failure mode"]),
         ("conv api=torch math=FMA_MATH", ["No effect with these settings: math"]),
         ("attention target_arch=sm_86", ["cuDNN says that an sm_86 card would take it"]),
         ("matmul --code k=4095", ["import torch", "(4096, 4095)"]),
@@ -71,6 +72,11 @@ def test_any_answer_exits_0(run, words, phrases):
         ("conv int8", "name=value"),
         ("conv c=4 C=8", "given twice"),
         ("conv chanels=4", "no field 'chanels'"),
+        ("conv 4096x32x1", "A bare shape"),
+        ("conv math_type=1", "Did you mean math?"),
+        ("matmul -4x32x1", "m must be"),
+        ("matmul 4096x32", "MxNxK"),
+        ("attention target_arch=T4", "That is sm_75"),
         ("conv --jsno", "Unknown option"),
     ],
 )
@@ -78,6 +84,18 @@ def test_bad_input_exits_2_with_one_line(run, words, message):
     status, out, err = run(f"run {words}")
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
+
+
+def test_a_file_is_explained_and_is_no_folder_for_the_workbook(run, tmp_path):
+    (log := tmp_path / "error.log").write_text("No available kernel. Aborting execution.", encoding="utf-16")
+    assert "[attention-backend]" in run(f"explain {log}")[1]
+    assert run(f"lab --dir {log}")[::2] == (2, f"tcwork: --dir must be a folder; {log} is a file.\n")
+
+
+def test_it_tells_its_version(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out.startswith("tcwork ")
 
 
 def test_a_bad_setting_is_bad_input(run, monkeypatch):

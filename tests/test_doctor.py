@@ -1,5 +1,7 @@
 """Machines in every state of repair, with a stand-in for nvidia-smi and for the worker."""
 
+import re
+import subprocess
 import sys
 
 import pytest
@@ -11,7 +13,7 @@ from tcwork.measurement import Measurement
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="GPUs are looked for on Linux")
 
-T4, A100 = "0, GPU-aa11, Tesla T4, 580.65, 7.5", "1, GPU-bb22, NVIDIA A100, 580.65, 8.0"
+T4, A100 = "GPU-aa11, Tesla T4, 580.65, 7.5", "GPU-bb22, NVIDIA A100, 580.65, 8.0"
 BOTH = f"echo '{T4}'; echo '{A100}'"
 
 
@@ -29,7 +31,8 @@ def set_up(tmp_path, monkeypatch):
         monkeypatch.setattr(doctor, "_version", dict(package.split("==") for package in packages.split()).get)
         for name, value in {"PATH": str(tmp_path), "LD_LIBRARY_PATH": str(tmp_path), "TCWORK_MODE": "auto"}.items():
             monkeypatch.setenv(name, value)
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
+            monkeypatch.delenv(name, raising=False)
         if visible is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         machine.survey.cache_clear()
@@ -59,9 +62,9 @@ def test_the_extra_fits_driver_and_card(driver, capability, extra):
 @pytest.mark.parametrize(
     ("smi", "visible", "name"),
     [
-        (BOTH, None, "Tesla T4"),
-        (BOTH, "1,0", "NVIDIA A100"),
-        (BOTH, "GPU-bb", "NVIDIA A100"),
+        (BOTH, None, "NVIDIA A100"),
+        (BOTH, "1,0", "Tesla T4"),
+        (BOTH, "GPU-aa", "Tesla T4"),
         (f"echo 'Unable to determine the device handle for GPU0'; echo '{A100}'; exit 15", None, "NVIDIA A100"),
     ],
 )
@@ -77,7 +80,9 @@ def test_the_first_visible_card_is_found(set_up, smi, visible, name):
         ({"smi": "echo 'NVIDIA-SMI has failed'; exit 9"}, "NVIDIA-SMI has failed", "sudo ubuntu-drivers install"),
         ({"smi": "echo 'Driver/library version mismatch'; exit 18"}, "version mismatch", "sudo reboot"),
         ({"smi": "echo 'Field \"compute_cap\" is not a valid field to query.'; exit 2"}, "too old", "driver 525"),
-        ({"visible": "7"}, "hides the Tesla T4", "unset CUDA_VISIBLE_DEVICES"),
+        ({"visible": "7"}, "0: NVIDIA A100, 1: Tesla T4", "unset CUDA_VISIBLE_DEVICES"),
+        ({"smi": "echo 'NVML: GPU access blocked by the operating system'; exit 255"}, "blocked", "wsl --update"),
+        ({"smi": "echo 'Failed to initialize NVML: Insufficient Permissions'; exit 4"}, "Permissions", "usermod"),
     ],
 )
 def test_a_broken_driver_is_named_and_never_passed_over_in_silence(set_up, monkeypatch, state, cause, cure):
@@ -99,8 +104,32 @@ def test_no_card_or_one_hidden_on_purpose_is_no_fault(set_up, state):
     assert complaints().startswith("NO  GPU")
 
 
+def test_cards_are_counted_in_the_order_that_cuda_is_told(set_up, monkeypatch):
+    set_up()
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    assert machine.find_gpu().name == "Tesla T4"
+
+
+@pytest.mark.parametrize("row", ["GPU-a, Tesla T4, 515.1, 7.5", "GPU-a, GTX 1080, 580.1, 6.1"])
+def test_too_old_a_machine_gets_recordings_and_one_line_that_says_so(set_up, row):
+    set_up(f"echo '{row}'")
+    done = subprocess.run([sys.executable, "-m", "tcwork", "run", "conv"], capture_output=True, text=True)
+    assert (done.returncode, "Recorded on" in done.stdout) == (0, True)
+    assert re.fullmatch(r"tcwork: Showing recordings: .* old.*\n", done.stderr)
+
+
+def test_doctor_says_what_the_lessons_will_show_and_sees_a_misspelt_setting(set_up, monkeypatch):
+    set_up(smi=None)
+    assert "the lessons will show recorded results" in [check.finding for check in doctor.checks()]
+    monkeypatch.setenv("TCWORK_MODE", "live")
+    assert "unset TCWORK_MODE" in complaints()
+    monkeypatch.setenv("TCWORK_MODE", "replya")
+    with pytest.raises(tc.BadInput, match="TCWORK_MODE must be"):
+        complaints()
+
+
 def test_a_gpu_without_torch_does_not_fall_back_in_silence(set_up, monkeypatch):
-    set_up("echo '0, GPU-aa11, Tesla V100, 580.65, 7.0'", packages="")
+    set_up("echo 'GPU-aa11, Tesla V100, 580.65, 7.0'", packages="")
     monkeypatch.setattr(sources, "has_torch", lambda: False)
     with pytest.warns(UserWarning, match="torch is not installed for this Tesla V100"):
         assert tc.run(tc.Conv()).source == "recorded"
@@ -110,9 +139,9 @@ def test_a_gpu_without_torch_does_not_fall_back_in_silence(set_up, monkeypatch):
 @pytest.mark.parametrize(
     ("state", "phrases"),
     [
-        ({"smi": "echo '0, GPU-a, Tesla T4, 515.1, 7.5'"}, ["NO", "515.1 is too old", "driver 525"]),
-        ({"smi": "echo '0, GPU-a, GTX 1080, 580.1, 6.1'"}, ["NO", "no Tensor Cores", "TCWORK_MODE=replay"]),
-        ({"smi": "echo '0, GPU-a, Tesla T4, 550.1, 7.5'"}, ["NO", "needs driver 580", "uninstall -y torch", "[cu12]"]),
+        ({"smi": "echo 'GPU-a, Tesla T4, 515.1, 7.5'"}, ["NO", "515.1 is too old", "driver 525"]),
+        ({"smi": "echo 'GPU-a, GTX 1080, 580.1, 6.1'"}, ["NO", "no Tensor Cores", "TCWORK_MODE=replay"]),
+        ({"smi": "echo 'GPU-a, Tesla T4, 550.1, 7.5'"}, ["NO", "needs driver 580", "uninstall -y torch", "[cu12]"]),
         ({"packages": "torch==2.11+cpu"}, ["NO", "without CUDA", "uninstall -y torch &&", "[cu13]"]),
         ({"packages": "nvidia-cudnn-cu12==9 nvidia-cudnn-cu13==9"}, ["??", "-y nvidia-cudnn-cu12 nvidia-cudnn-cu13"]),
         ({"packages": "nvidia-cudnn-cu13==9 cupy-cuda12x==14"}, ["??", "are mixed", "cupy-cuda12x"]),

@@ -128,6 +128,11 @@ def test_a_kernel_that_outlasts_the_limit_is_stopped():
 
 
 def test_a_timing_beside_a_busy_process_carries_a_warning_and_one_beside_an_idle_one_does_not(source):
+    import torch
+
+    def audit():
+        return tc.audit(lambda: torch.ones(512, 512, device="cuda").half().matrix_power(2), measure=False)
+
     program = (
         "import select, sys, time, torch; a = torch.ones(4096, 4096, device='cuda'); a @ a\n"
         "print(flush=True); input(); end = time.time() + 60\n"
@@ -135,9 +140,10 @@ def test_a_timing_beside_a_busy_process_carries_a_warning_and_one_beside_an_idle
     )
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         source.device(), other.stdout.readline(), time.sleep(2)
-        assert run_on(tc.Matmul(), source).warnings == ()
+        assert run_on(tc.Matmul(), source).warnings == audit().warnings == ()
         other.stdin.write(b"\n"), other.stdin.flush(), time.sleep(0.5)
         assert "Warning: Another process was using the GPU" in terminal.report(run_on(tc.Matmul(), source))
+        assert audit().warnings
 
 
 @pytest.mark.parametrize(("package", "kinds"), [("cupy", {"wmma", "gemm"}), ("cudnn", {"attention"})])
@@ -159,4 +165,4 @@ def test_cuda_visible_devices_is_honoured():
     uuid = subprocess.check_output(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], text=True)
     assert "Live on" in run(uuid[:12]).stdout
     assert "Recorded on" in run("").stdout
-    assert "hides the" in run("99").stderr
+    assert "names none of the working cards" in run("99").stderr

@@ -52,19 +52,25 @@ def test_too_old_a_python_gets_the_command_that_mends_it(tmp_path):
     assert "make lab PYTHON=python3." in done.stderr
 
 
+def listening(runtime):
+    """The server's own account of itself, once it takes connections."""
+    for _ in range(600):
+        with suppress(StopIteration, ValueError, ConnectionError):
+            info = json.loads(next(runtime.glob("jpserver-*.json")).read_bytes())
+            socket.create_connection((info["hostname"], info["port"])).close()
+            return info
+        time.sleep(0.1)
+    pytest.fail("JupyterLab did not start")
+
+
 def test_jupyter_listens_on_localhost_and_wants_its_token(tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("JUPYTER")}
     environment |= {"JUPYTER_RUNTIME_DIR": str(tmp_path / "runtime"), "JUPYTER_CONFIG_DIR": str(tmp_path / "config")}
     command = [sys.executable, "-m", "tcwork", "lab", "--no-browser"]
-    with subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(command, cwd=tmp_path, env=environment) as server:
         try:
-            assert any("is running at" in line for line in server.stderr)
-            info = json.loads(next(tmp_path.glob("runtime/jpserver-*.json")).read_bytes())
+            info = listening(tmp_path / "runtime")
             fetch, listing = build_opener(ProxyHandler({})).open, f"{info['url']}api/contents"
-            for _ in range(100):  # it says so a moment before it listens
-                with suppress(ConnectionError), socket.create_connection(("localhost", info["port"])):
-                    break
-                time.sleep(0.1)
             assert info["hostname"] == "localhost"
             assert lab.FIRST_NOTEBOOK in fetch(f"{listing}?token={info['token']}").read().decode()
             with pytest.raises(HTTPError, match="403"):

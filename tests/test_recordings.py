@@ -95,6 +95,9 @@ def test_an_entry_from_another_version_of_our_kernel_is_not_served(small):
         (lambda text: text.replace('"status":"ran"', '"status":"fine"'), "damaged at Conv"),
         (lambda text: re.sub(r'"gpu_us":[\d.]+', '"gpu_us":NaN', text), "NaN is no measurement"),
         (lambda text: re.sub(r'"gpu_us":[\d.]+', '"gpu_us":null', text), "damaged at Conv"),
+        (lambda text: re.sub(r'"error":[\d.e-]+', '"error":"x"', text), "error is 'x'"),
+        (lambda text: text.replace('"capability":[9,0]', '"capability":"9.0"'), "capability is"),
+        (lambda text: re.sub(r'"versions":{.*?}', '"versions":null', text), "versions is None"),
         (lambda text: "[1, 2]", "not a tcwork recording"),
         (lambda text: text.replace('"version":1', '"version":2'), "format version 2"),
         (lambda text: text.replace('"entries"', '"other"'), "damaged"),
@@ -117,8 +120,15 @@ def test_a_choice_that_was_not_recorded_invents_nothing():
         (),
     )
     assert [(finding.id, finding.expected) for finding in result.findings] == [("channel-multiple", True)]
+    assert "no fix was measured" in repr(tc.run(INT8.replace(c=77)).fix())
     assert result.nearest[0] == INT8.replace(c=132)
     assert {tc.run(other).source for other in result.nearest} == {"recorded"}
+
+
+@pytest.mark.parametrize("unknown", ['"sparse":true', '"dtype":"fp4"'])
+def test_a_later_tcworks_entries_do_not_spoil_the_others(small, unknown):
+    small.path.write_text(small.path.read_text().replace('"threads":16', unknown))
+    assert Recording.load(small.path).nearest(tc.Wmma(m=17)) == [tc.Wmma(), tc.Wmma(offset=1)]
 
 
 def test_size_steps_lead_to_recorded_results():

@@ -28,6 +28,8 @@ VALUES = [
     (tc.Conv, "math", "1", "TENSOR_OP_MATH"),
     (tc.Matmul, "b_layout", "row-major", "row_major"),
     (tc.Wmma, "target_arch", "sm_75", "sm_75"),
+    (tc.Wmma, "target_arch", "RTX 4070 Ti SUPER", "sm_89"),
+    (tc.Gemm, "rung", "mma.sync", "swizzled"),
     (tc.Wmma, "target_arch", "NVIDIA GeForce RTX 3090", "sm_86"),
     (tc.Conv, "dtype", "CUDNN_DATA_INT8x4", "int8x4"),
     (tc.Conv, "dtype", "Int8x32", "int8x32"),
@@ -97,7 +99,14 @@ def test_a_bad_paste_is_named_and_is_left_in_the_box_and_blocks_nothing(text, me
     assert panel.wait().experiment == tc.Matmul(dtype="bf16")
 
 
-@pytest.mark.parametrize("make", [lambda: tc.Matmul(m=1, M=2), lambda: tc.Matmul("k=1", k=2), lambda: tc.Matmul(512)])
+@pytest.mark.parametrize(
+    "make", [lambda: tc.Matmul(m=1, M=2), lambda: tc.Matmul("k=1", k=2), lambda: tc.Matmul(512, 8)]
+)
 def test_a_size_given_twice_or_without_its_name_is_refused(make):
     with pytest.raises(tc.BadInput, match=r"given twice|by name"):
         make()
+
+
+def test_a_sweep_without_end_is_refused():
+    with pytest.raises(tc.BadInput, match="at most 1,000,000 runs"):
+        tc.sweep(tc.Matmul(), m=range(1, 10**12))

@@ -18,7 +18,7 @@ from urllib.parse import urljoin
 from tcwork.errors import TcworkError
 from tcwork.gpu.client import python_command
 
-_START_SECONDS, _DRAWING_MILLISECONDS = 90, 2500
+_START_SECONDS, _STOP_SECONDS, _DRAWING_MILLISECONDS = 90, 15, 2500
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
@@ -125,6 +125,9 @@ def _server(folder: Path, theme: str) -> Iterator[str]:
             yield f"{_await_url(folder / 'runtime', server, log_path)}?token={token}"
         finally:
             server.terminate()
+            with suppress(subprocess.TimeoutExpired):  # it hangs if a kernel is restarting
+                server.wait(_STOP_SECONDS)
+            server.kill()
 
 
 def _await_url(runtime: Path, server: subprocess.Popen[bytes], log_path: Path) -> str:

@@ -18,8 +18,8 @@ Key = frozenset[tuple[str, Value]]
 class _AsTyped(ABCMeta):
     """A dataclass's own constructor takes only the exact names, and its errors do not say which they are."""
 
-    def __call__(cls: Any, text: str = "", /, **fields: object) -> Any:
-        return super().__call__(**cls._named(text, fields))
+    def __call__(cls: Any, text: str = "", /, *unnamed: object, **fields: object) -> Any:
+        return super().__call__(**cls._named((text, *unnamed) if unnamed else text, fields))
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -58,7 +58,8 @@ class Experiment(metaclass=_AsTyped):
         name = typed.strip().lower().replace("-", "_")
         if name not in cls.specs():
             known = ", ".join(cls.specs())
-            raise BadInput(f"{cls.kind} has no field {typed!r}; it has {known}.{suggestion(name, cls.specs())}")
+            hint = " A bare shape is read as m, n and k." if name == "m" else suggestion(name, cls.specs())
+            raise BadInput(f"{cls.kind} has no field {typed!r}; it has {known}.{hint}")
         return name
 
     @classmethod

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tcwork.errors import BadInput
-from tcwork.experiments.vocabulary import BOOLEANS, Spellings, canonical, dtypes
+from tcwork.experiments.vocabulary import ARCHITECTURES, BOOLEANS, Spellings, canonical, dtypes
 
 Value = int | str | bool
 Condition = Callable[[Any], bool]
@@ -35,13 +35,18 @@ class Spec:
             hint = suggestion(value, self.options) if self.control == "choice" else ""
             if name == "dtype" and canonical(value, dtypes("tf32")):
                 hint = " TF32 is a way to multiply fp32, not to store it: give dtype=fp32, with tf32=True for PyTorch."
+            if name == "target_arch":
+                known = canonical(value, ARCHITECTURES)
+                hint = f" That is {known}, which cannot be asked about here." if known else ""
             raise BadInput(f"{name} must be {self.allowed}; got {value!r}.{hint}")
         return parsed
 
 
 def suggestion(typed: object, known: Iterable[object]) -> str:
     by_lower_case = {str(name).lower(): name for name in known}
-    close = difflib.get_close_matches(str(typed).strip().lower(), by_lower_case, n=1)
+    text = str(typed).strip().lower()
+    words = [word for word in re.split(r"[\W_]+", text) if word in by_lower_case and len(word) > 2]
+    close = words or difflib.get_close_matches(text, by_lower_case, n=1)
     return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
 
 
@@ -64,10 +69,10 @@ def whole_number(value: object) -> int | None:
 def parse_pairs(text: str) -> dict[str, str]:
     """From words such as `m=4096`, or pasted as `M = 4096, N = 32`. A bare `4096x32x1` is M×N×K."""
     text = re.sub(r"=\s+", "=", text)  # else the value in `tile= 32x8x16` would be read as a shape
-    text = re.sub(r"(?<!\S)" + r"\s*[xX×]\s*".join([r"(\d[\d,_]*)"] * 3) + r"(?!\S)", r"m=\1 n=\2 k=\3", text)
+    text = re.sub(r"(?<!\S)" + r"\s*[xX×]\s*".join([r"(-?\d[\d,_]*)"] * 3) + r"(?![^\s;])", r"m=\1 n=\2 k=\3", text)
     before, *parts = re.split(r"(?:^|[\s,;]+)([A-Za-z_][\w-]*)\s*=", text.strip())
     if before:
-        raise BadInput(f"Give fields as name=value; got {before!r}.")
+        raise BadInput(f"Give fields as name=value, or the sizes of a product as MxNxK; got {before!r}.")
     pairs: dict[str, str] = {}
     for typed, value in zip(parts[::2], parts[1::2], strict=True):
         name = typed.lower().replace("-", "_")

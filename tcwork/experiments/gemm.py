@@ -55,7 +55,7 @@ class Gemm(Experiment):
 
     rung: str = choice(
         "cublas", "Rung", "wmma, mma and wgmma name the best rung of each family",
-        dict.fromkeys(RUNGS, "") | {rung: family for family, rung in BEST.items()},
+        dict.fromkeys(RUNGS, "") | {rung: family for family, rung in BEST.items()} | {BEST["mma"]: "mma mma.sync"},
     )  # fmt: skip
     m: int = size(4096, "M", "Rows of A", most=16 * 65535)  # CUDA's limit on the height of a grid
     n: int = size(4096, "N", "Columns of B")

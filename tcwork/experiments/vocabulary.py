@@ -39,15 +39,21 @@ MATH_TYPES: Spellings = {
     "FMA_MATH": "fma 3",
 }
 HEURISTIC_MODES: Spellings = {"A": "heuristic heuristics auto", "B": "", "FALLBACK": "", "INSTANT": ""}
+
+
+def _geforce(series: int, *models: int) -> str:
+    return " ".join(f"{series}{model}{variant}" for model in models for variant in ("", "ti", "super", "tisuper"))
+
+
 ARCHITECTURES: Spellings = {
     "native": "none auto",
     "sm_70": "70 v100",
-    "sm_75": "75 t4 2080ti rtx2080ti",
-    "sm_80": "80 a100",
-    "sm_86": "86 3090 rtx3090",
-    "sm_89": "89 4090 rtx4090",
+    "sm_75": f"75 t4 {_geforce(20, 60, 70, 80)}",
+    "sm_80": "80 a100 a30",
+    "sm_86": f"86 a10 a10g a40 {_geforce(30, 50, 60, 70, 80, 90)}",
+    "sm_89": f"89 l4 l40 l40s {_geforce(40, 50, 60, 70, 80, 90)}",
     "sm_90": "90 h100 h200",
-    "sm_120": "120 5090 rtx5090",
+    "sm_120": f"120 {_geforce(50, 50, 60, 70, 80, 90)}",
 }
 BOOLEANS: Spellings = {"true": "yes on 1", "false": "no off 0"}
 
@@ -55,7 +61,7 @@ BOOLEANS: Spellings = {"true": "yes on 1", "false": "no off 0"}
 _PREFIXES = (
     "", "torch", "cp", "cupy", "np", "numpy", "c10", "at", "nv", "wmma", "nvcudawmma", "cudar", "sdpbackend",
     "cudnn", "cudnndata", "cudnntensor", "cudnnheurmode", "heurmode", "mode", "cudnnconvolutionfwdalgo",
-    "nvidia", "geforce", "nvidiageforce", "tesla",
+    "nvidia", "rtx", "geforcertx", "nvidiageforcertx", "tesla",
 )  # fmt: skip
 
 

@@ -9,20 +9,27 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from tcwork.errors import BadInput
 from tcwork.experiments import Experiment, from_dict
 from tcwork.experiments.base import Key
+from tcwork.experiments.fields import Value
 from tcwork.files import read_versioned, write_whole
 from tcwork.kernels import source_hash
-from tcwork.measurement import Device, Measurement, Reading
+from tcwork.measurement import Device, Kernel, Measurement, Reading
 from tcwork.programs.probes import Probe
 
 FORMAT, VERSION = "tcwork-recording", 1
 _SHARED_LISTS = ("attempts", "library_calls")
 _DAMAGE = (KeyError, TypeError, ValueError, AttributeError)
+_TYPES: dict[str, Any] = {
+    **dict.fromkeys(["gpu_us", "wall_us", "error", "tolerance"], int | float | None),
+    **dict.fromkeys(["multiprocessors", "clock_mhz", "launches"], int),
+    "name": str, "reason": str | None, "stage": str | None, "correct": bool | None, "versions": dict,
+}  # fmt: skip
 
 
 class Recording:
@@ -39,6 +46,7 @@ class Recording:
         data = read_versioned(path, "recording", FORMAT, VERSION)
         try:
             recording = cls(Device.from_dict(data["device"]), data["date"], path)
+            _require_types(recording.device)
             recording._shared = dict(data["shared"])
             recording._probes = {name: dict(entry) for name, entry in data.get("probes", {}).items()}
             recording._entries = {frozenset(entry["experiment"].items()): entry for entry in data["entries"]}
@@ -135,10 +143,10 @@ class Recording:
         return {name: sorted({getattr(experiment, name), *(along[name] or anywhere[name])}) for name in sizes}
 
     def _neighbours(self, experiment: Experiment) -> Iterator[tuple[Key, dict[str, Any]]]:
-        """Every other entry of the same kind, with the fields in which it differs."""
+        """Every other entry of the same kind, with the fields in which it differs. Skips a later tcwork's fields."""
         ours, defaults, kind = experiment.key, experiment.defaults(), ("kind", experiment.kind)
         for key in self._entries:
-            if kind in key and key != ours:
+            if kind in key and key != ours and all(_is_known(type(experiment), *pair) for pair in key - ours):
                 yield key, {name: defaults[name] for name, _ in ours - key} | dict(key - ours)
 
     def _share(self, value: Any) -> str:
@@ -165,7 +173,24 @@ class Recording:
                 data[name] = [self._shared[item] for item in self._shared[entry[name]]]
         if "reason" in entry:
             data["reason"] = self._shared[entry["reason"]]
-        return Measurement.from_dict(data)
+        measurement = Measurement.from_dict(data)
+        _require_types(measurement)
+        for kernel in measurement.kernels:
+            _require_types(kernel)
+        return measurement
+
+
+def _require_types(part: Device | Measurement | Kernel) -> None:
+    for name, value in vars(part).items():
+        if name in _TYPES and not isinstance(value, _TYPES[name]):
+            raise TypeError(f"{name} is {value!r}")
+    if isinstance(part, Device) and [type(number) for number in part.capability] != [int, int]:
+        raise TypeError(f"capability is {part.capability!r}")
+
+
+@cache
+def _is_known(kind: type[Experiment], name: str, value: Value) -> bool:
+    return name in kind.specs() and kind.specs()[name].read(value) == value
 
 
 def _compact(value: Any) -> str:

@@ -27,7 +27,7 @@ class Controls:
         self._presets = {preset.title: preset.experiment for preset in presets_for(start.kind)}
         self.preset = widgets.Dropdown(options=[*self._presets, _OWN_SETTINGS], description="Start from")
         self.preset.add_class("tcw-stacked")
-        example = "2048x512x1024" if "m" in start.specs() else "dtype=torch.half"
+        example = "dtype=torch.bfloat16" if "dtype" in start.specs() else "1024x1024x1024"
         self.typed = widgets.Text(
             placeholder=f"Type or paste: {example}", continuous_update=False, layout={"width": "auto"},
             tooltip="Settings as name=value, in any common spelling. Enter applies them.",

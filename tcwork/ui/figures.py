@@ -22,7 +22,7 @@ _MARKERS = {
     "Wrong numbers": ("x", COLOURS["wrong"]),
 }
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
-_ROW_PIXELS, _LONGEST_LABEL = 38, 96
+_ROW_PIXELS, _LONGEST_LABEL = 38, 76  # the characters that fit a playground in a window of 1280 pixels
 _NARROW_RANGE, _WIDE_RANGE = 15, 100  # the ratios of largest to smallest value that decide on a log scale
 
 

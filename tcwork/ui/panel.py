@@ -9,7 +9,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from tcwork.errors import TcworkError, message_for
+from tcwork.errors import BadInput, message_for
 from tcwork.experiments import Experiment, kind_named
 from tcwork.experiments.base import describe_fields
 from tcwork.experiments.presets import presets_for
@@ -90,8 +90,8 @@ class Playground(widgets.HBox):
 
     def select(self, experiment: Experiment) -> None:
         """Sets all the controls at once, and runs."""
-        if experiment.kind != self._kind:
-            raise TcworkError(f"This is a {self._kind} playground; got {experiment!r}.")
+        if not isinstance(experiment, Experiment) or experiment.kind != self._kind:
+            raise BadInput(f"This is a {self._kind} playground; got {experiment!r}.")
         self._controls.write(experiment)
         self._run_choice()
 
@@ -171,7 +171,7 @@ class Playground(widgets.HBox):
     def _draw(self) -> None:
         runs, names = self._history, words.labels([run.experiment for run in self._history])
         labels = [
-            f"{'Earlier' if index else 'Now'}: {name}{' (the GPU was shared)' * bool(run.warnings)}"
+            f"{'Earlier' if index else 'Now'}{', on a shared GPU' * bool(run.warnings)}: {name}"
             for index, (name, run) in enumerate(zip(names, runs, strict=True))
         ]
         has_bars = any(run.kernels for run in runs)

@@ -58,7 +58,8 @@ def _to_nhwc(seen: Observation) -> Change:
     wanted = {"layout": "NHWC", "dtype": "int8" if _is_vector(seen) else seen["dtype"]}
     if _math_forbids(seen) and seen.card_takes_dtype:
         wanted["math"] = "TENSOR_OP_MATH"
-    return Change({name: value for name, value in wanted.items() if value != seen[name]}, _RELAYOUT)
+    changed = {name: value for name, value in wanted.items() if value != seen[name]}
+    return Change(changed, _RELAYOUT if "layout" in changed else "")
 
 
 @failure_mode(
