@@ -88,7 +88,7 @@ def test_sizes(text):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("k=0", "k must be a whole number from 1 .* got '0'"), ("dtype=hlaf", "dtype must be"), ("half", "name=value")],
+    [("k=0", "k must be a whole number from 1 .* got '0'"), ("dtype=hlaf", "mean half"), ("half", "name=value")],
 )
 def test_a_bad_paste_is_named_and_is_left_in_the_box_and_blocks_nothing(text, message):
     with pytest.raises(tc.BadInput, match=message):

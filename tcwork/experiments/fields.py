@@ -28,11 +28,12 @@ class Spec:
     options: tuple[Value, ...] = ()
     when: Condition | None = None  # the field has no effect unless this holds
     captions: tuple[str, ...] = ()  # of the options, in a menu
+    aliases: tuple[str, ...] = ()  # other spellings, which a typing mistake may be nearer to
 
     def parse(self, name: str, value: object) -> Value:
         parsed = self.read(value)
         if parsed is None:
-            hint = suggestion(value, self.options) if self.control == "choice" else ""
+            hint = suggestion(value, (*self.aliases, *self.options)) if self.control == "choice" else ""
             if name == "dtype" and canonical(value, dtypes("tf32")):
                 hint = " TF32 is a way to multiply fp32, not to store it: give dtype=fp32, with tf32=True for PyTorch."
             if name == "target_arch":
@@ -122,7 +123,8 @@ def choice(
 
     allowed = "one of " + ", ".join(spellings) + (" or a larger index" if any_index else "")
     captions = tuple(f"{name} {others}".strip() if name.isdigit() else name for name, others in spellings.items())
-    return _field(default, Spec("choice", label, help, read, allowed, tuple(map(typed, spellings)), when, captions))
+    options, aliases = tuple(map(typed, spellings)), tuple(" ".join(spellings.values()).split())
+    return _field(default, Spec("choice", label, help, read, allowed, options, when, captions, aliases))
 
 
 def flag(default: bool, label: str, help: str, *, when: Condition | None = None) -> Any:
