@@ -57,7 +57,7 @@ def stacked_bars(stacks: Sequence[Bar], quantity: str = "Kernel time") -> go.Fig
         for role, gpu_us, name in parts:
             segments[role].append((row, start, gpu_us, f"{plain_text(name)}<br>{words.duration(gpu_us)}"))
             start += gpu_us
-        shown = label if len(label) <= _LONGEST_LABEL else f"{label[:_LONGEST_LABEL]}…"
+        shown = label if len(label) <= _LONGEST_LABEL else f"{label[:_LONGEST_LABEL].rsplit(' ', 1)[0]} …"
         at_row = {"y": row, "xanchor": "left", "showarrow": False}
         annotations += [
             at_row
