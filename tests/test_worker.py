@@ -118,7 +118,7 @@ def test_a_fix_that_needs_a_missing_package_is_passed_over(fake_live, monkeypatc
 def test_a_timing_on_a_shared_gpu_says_so_wherever_it_is_shown(fake_live, monkeypatch, shown):
     def forms():
         result = tc.run(INT8.replace(c=132))
-        for displayed in (result, result.fix(), tc.compare(INT8)):
+        for displayed in (result, result.fix(), tc.run(INT8).fix(), tc.compare(INT8)):
             shown.html = ""
             displayed._ipython_display_()
             yield shown.html

@@ -65,7 +65,8 @@ def show_symptom(result: Result) -> None:
 
 
 def show_fix(fix: Fix) -> None:
-    show_html((cards.fix_note(fix) or cards.prose(repr(fix))) + cards.soft(words.provenance(fix.before)), repr(fix))
+    note = cards.fix_note(fix) or cards.prose(repr(fix)) + cards.warning(words.warning(fix.before.measurement))
+    show_html(note + cards.soft(words.provenance(fix.before)), repr(fix))
     _show_bars(fix.before, fix)
     if twin := fix.before.recorded_twin:
         _introduce_twin(fix.before, twin)
