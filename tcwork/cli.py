@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
 import json
 import os
 import sys
@@ -14,6 +13,7 @@ from pathlib import Path
 from tcwork.errors import BadInput, TcworkError
 from tcwork.experiments import KINDS, Experiment, kind_named
 from tcwork.experiments.fields import parse_pairs
+from tcwork.machine import installed_version
 
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
@@ -43,7 +43,7 @@ def parse_experiment(kind: str, words: Sequence[str]) -> Experiment:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tcwork", description="Why GPU code does or does not run on Tensor Cores.")
-    parser.add_argument("--version", action="version", version=f"tcwork {_version()}")
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     lab = commands.add_parser("lab", help="open the workbook in JupyterLab", epilog="Other options go to JupyterLab.")
@@ -86,11 +86,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _version() -> str:
-    try:
-        return importlib.metadata.version("tcwork")
-    except importlib.metadata.PackageNotFoundError:
-        return "from a source tree"
+class _ShowVersion(argparse.Action):
+    """argparse's own wants the text at every start."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
+        print(f"tcwork {installed_version('tcwork') or 'from a source tree'}")
+        parser.exit()
 
 
 def _field_help() -> str:

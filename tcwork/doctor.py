@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
 import shlex
 import sys
@@ -16,7 +15,7 @@ from tcwork.diagnosis.modes.machine import ONE_CUDNN, OPEN_COUNTERS
 from tcwork.diagnosis.observation import MIXED_LIBRARIES
 from tcwork.errors import BadInput, TcworkError
 from tcwork.experiments import Attention, Conv, Gemm, GraphMatmul, Matmul, Wmma
-from tcwork.machine import OLDEST_DRIVER, USE_RECORDINGS, Absence, gpu_extra, survey, too_old
+from tcwork.machine import OLDEST_DRIVER, USE_RECORDINGS, Absence, gpu_extra, installed_version, survey, too_old
 from tcwork.result import Result, run_on
 from tcwork.sources import Live, counters_wanted, current_source, live_source, replay_source
 
@@ -74,14 +73,14 @@ def _install(extra: str, *, afresh: bool = False) -> str:
     """Through this very Python, where pip knows tcwork's extras, however tcwork was installed."""
     pip = f"{shlex.quote(sys.executable)} -m pip"
     clashing = ["torch", *(name for names in _CUDA_WHEELS.values() for name in names.values())]
-    removal = f"{pip} uninstall -y {' '.join(filter(_version, clashing))} && " if afresh else ""
+    removal = f"{pip} uninstall -y {' '.join(filter(installed_version, clashing))} && " if afresh else ""
     return f'Run: {removal}{pip} install "tcwork[{extra}]"'
 
 
 def _package_checks(extra: str) -> Iterator[Check]:
     """What the installed packages show, before any of them is loaded."""
-    torch, afresh = _version("torch") or "", _install(extra, afresh=True)
-    wheels = {name: cuda for cuda, names in _CUDA_WHEELS.items() for name in names.values() if _version(name)}
+    torch, afresh = installed_version("torch") or "", _install(extra, afresh=True)
+    wheels = {name: cuda for cuda, names in _CUDA_WHEELS.items() for name in names.values() if installed_version(name)}
     cudnns = [cuda for cuda, names in _CUDA_WHEELS.items() if names["cuDNN"] in wheels]
     if torch.endswith("+cpu"):
         yield Check("torch", False, f"{torch} is a build without CUDA", afresh)
@@ -97,20 +96,13 @@ def _package_checks(extra: str) -> Iterator[Check]:
         yield Check("cuDNN", True, f"there is a second one in {others[0]}", cure, is_warning=True)
 
 
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def _live_checks(extra: str) -> Iterator[Check]:
     try:
         source = live_source()
         device = source.worker.device()
     except TcworkError as error:
         said = _first_sentences(error)
-        cure = ONE_CUDNN if MIXED_LIBRARIES.search(said) else _install(extra, afresh=bool(_version("torch")))
+        cure = ONE_CUDNN if MIXED_LIBRARIES.search(said) else _install(extra, afresh=bool(installed_version("torch")))
         yield Check("libraries", False, said, cure)
         return
     yield Check("libraries", True, f"{device.software}; on the {device.name}")

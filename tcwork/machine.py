@@ -56,6 +56,15 @@ def has_torch() -> bool:
     return importlib.util.find_spec("torch") is not None
 
 
+def installed_version(package: str) -> str | None:
+    import importlib.metadata  # 20 ms, which few commands need
+
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
 @cache
 def survey() -> Gpu | Absence:
     """Asks nvidia-smi, so that no CUDA context is made in the caller's process."""

@@ -28,7 +28,7 @@ def set_up(tmp_path, monkeypatch):
         (card / "vendor").write_text("0x10de\n" if has_card else "0x8086\n")
         (card / "class").write_text("0x030200\n")
         monkeypatch.setattr(machine, "_PCI_DEVICES", card.parent)
-        monkeypatch.setattr(doctor, "_version", dict(package.split("==") for package in packages.split()).get)
+        monkeypatch.setattr(doctor, "installed_version", dict(package.split("==") for package in packages.split()).get)
         for name, value in {"PATH": str(tmp_path), "LD_LIBRARY_PATH": str(tmp_path), "TCWORK_MODE": "auto"}.items():
             monkeypatch.setenv(name, value)
         for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-_BUSY_PERCENT = 10  # a desktop's own drawing stays below this
+_BUSY_PERCENT = 10  # meant to pass over a desktop's own drawing, which is untried
 _MOST_SAMPLES = 512
 # An empty launch returns in about 20 µs. Behind another process it took 300 to 2,500 µs, on an H200.
 _STALL_SECONDS, _LAUNCHES, _MOST_STALLS = 250e-6, 12, 3

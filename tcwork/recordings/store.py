@@ -146,8 +146,11 @@ class Recording:
         """Every other entry of the same kind, with the fields in which it differs. Skips a later tcwork's fields."""
         ours, defaults, kind = experiment.key, experiment.defaults(), ("kind", experiment.kind)
         for key in self._entries:
-            if kind in key and key != ours and all(_is_known(type(experiment), *pair) for pair in key - ours):
-                yield key, {name: defaults[name] for name, _ in ours - key} | dict(key - ours)
+            if kind not in key or key == ours:
+                continue
+            theirs = key - ours
+            if all(_is_known(type(experiment), *pair) for pair in theirs):
+                yield key, {name: defaults[name] for name, _ in ours - key} | dict(theirs)
 
     def _share(self, value: Any) -> str:
         name = base64.urlsafe_b64encode(hashlib.sha256(_compact(value).encode()).digest()[:6]).decode()

@@ -75,7 +75,7 @@ def explanation(result: Result) -> str:
     if result.findings:
         return "".join(_finding(finding, is_open=index == 0) for index, finding in enumerate(result.findings))
     if result.status == "not-recorded":
-        return '<div class="tcw-finding"><b>Expected:</b> the rules see no failure mode here.</div>'
+        return f'<div class="tcw-finding"><b>Expected:</b> {words.NOTHING_EXPECTED}</div>'
     is_healthy = result.correct and result.verdict == "tensor-cores"
     return (
         f'<div class="tcw-finding">{"Nothing to fix." if is_healthy else "No known failure mode explains this."}</div>'

@@ -39,7 +39,7 @@ def report(result: Result) -> str:
         lines += ["", f"{'Expected: ' if finding.expected else ''}{finding.title} [{finding.id}]"]
         lines.append(paragraph(f"{finding.detail} {finding.cause} ({finding.holds_on})"))
     if not result.source and not result.findings:
-        lines += ["", "Expected: the rules see no failure mode here."]
+        lines += ["", f"Expected: {words.NOTHING_EXPECTED}"]
     if result.source and (summary := words.fix_summary(result.fix())):
         lines += ["", "Measured fix", paragraph(summary)]
     if result.nearest:

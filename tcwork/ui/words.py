@@ -24,6 +24,7 @@ ROLES = {
     "unknown": "Unknown",
 }
 CORES = {"tensor-cores": "Tensor Cores", "cuda-cores": "plain cores", "unknown": "unknown"}
+NOTHING_EXPECTED = "the rules see no failure mode here."
 BAR_ROLES = ROLES | {"wrong": "Wrong numbers", "other": "No matrix work", "step": "A whole step"}
 _EVIDENCE = {
     "counters": "hardware counters",
