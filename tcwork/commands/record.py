@@ -114,8 +114,16 @@ def record_workbook(source: Live, folder: Path, *, is_quick: bool) -> Recorder:
             with progress_line(f"Recording {probe.name}") as progress:
                 recorder.probe(probe, progress)
         _record_with_fixes(recorder, core_experiments())
-        _record_with_fixes(recorder, main_menu_experiments(recorder.recording))
+        _record_main_menus(recorder)
     return recorder
+
+
+def _record_main_menus(recorder: Recorder) -> None:
+    """A fix may be recorded at a new size, which the size menus then offer too."""
+    done: set[Experiment] = set()
+    while planned := [each for each in main_menu_experiments(recorder.recording) if each not in done]:
+        _record_with_fixes(recorder, planned)
+        done.update(planned)
 
 
 def record(source: Live, folder: Path, experiments: Iterable[Experiment], notebooks: Sequence[Path] = ()) -> Recorder:

@@ -136,7 +136,8 @@ def test_the_v7_list_holds_unsupported_entries_and_algorithm_1_twice(on_hopper):
     assert len(entries) == 10
     assert sum("NOT_SUPPORTED" in entry.status for entry in entries) == 7
     assert sum(entry.candidate == "1 IMPLICIT_PRECOMP_GEMM" for entry in entries) == 2
-    assert entries[0].chosen
+    (called,) = (entry for entry in entries if entry.chosen)
+    assert (called.candidate, called.detail) == ("1 IMPLICIT_PRECOMP_GEMM", "listed with TENSOR_OP_MATH")
 
 
 def test_a_refused_graph_names_the_engine_the_stage_and_cudnns_reason(on_hopper):

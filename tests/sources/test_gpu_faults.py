@@ -99,9 +99,10 @@ def test_runs_that_load_no_new_kernel_take_no_more_memory(source):
 
 
 def test_an_idle_worker_gives_its_memory_back(source):
-    assert run_on(tc.Matmul(m=8192, n=8192), source).correct
+    assert run_on(tc.Matmul(m=32768, n=32768, k=64, dtype="fp16"), source).correct
+    output_mib = 2048
     held, deadline = used_mib(source), time.monotonic() + 30
-    while used_mib(source) > held / 2:
+    while used_mib(source) > held - output_mib:
         assert time.monotonic() < deadline
         time.sleep(0.5)
     assert run_on(tc.Matmul(), source).correct

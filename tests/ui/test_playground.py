@@ -319,11 +319,12 @@ def test_a_shape_of_the_wrong_rank_is_told_the_form_of_its_own_kind():
         tc.Conv("32x128x56")
 
 
-def test_a_rung_that_must_pad_points_to_a_recorded_cublas_that_is_faster():
+def test_a_rung_that_must_pad_offers_cublas_as_a_measured_fix():
     (preset,) = (preset for preset in tc.PRESETS if "sizes that it pads" in preset.title)
     padded = tc.run(preset.experiment)
-    assert "`rung=cublas`" in padded.findings[0].detail
-    assert tc.run(preset.experiment.replace(rung="cublas")).gpu_us < padded.gpu_us
+    fixed = padded.fix().after
+    assert fixed.experiment == preset.experiment.replace(rung="cublas")
+    assert fixed.gpu_us < padded.gpu_us
 
 
 def test_expectations_are_rarely_wrong_about_runs_that_are_held_out(recorded):

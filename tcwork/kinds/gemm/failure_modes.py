@@ -74,7 +74,7 @@ def _shape_does_not_suit(seen: GemmObservation) -> Diagnosis:
         detail = "The matrices are copied into padded buffers on every call."
         if seen.n % 8 or seen.k % 8:
             return f"{detail} cuBLAS makes no copy, but needs N and K in multiples of 8 to be fast.", []
-        return f"{detail} cuBLAS needs no such copy: compare `rung=cublas`.", []
+        return detail, [change("cuBLAS needs no such copy.", is_trade=True, rung="cublas")]
     if 2 * (seen.m // tile_m) * (seen.n // tile_n) < seen.device.multiprocessors:
         return f"Its {tile_m} × {tile_n} tiles are too few to occupy {seen.device.multiprocessors} SMs.", [_TO_CUBLAS]
     return None
