@@ -10,7 +10,9 @@ def _any_of(*patterns: str, ignore_case: bool = False) -> re.Pattern[str]:
 
 
 # Entry points that say nothing themselves: the work is named in their template arguments.
-WRAPPER = re.compile(r"(?:^|::)(?:Kernel2?|kernel|device_kernel|kernel_helper|PersistentKernelTemplate)$")
+WRAPPER = re.compile(
+    r"(?:^|::)(?:Kernel2?|kernel|device_kernel|kernel_helper|gemm_kernel_nolb|PersistentKernelTemplate)$"
+)
 
 # Helpers and CUDA core variants carry the name of the Tensor Core kernel that they serve, so they come first.
 NEVER_MATRIX = _any_of(
@@ -36,6 +38,7 @@ XMMA_TYPES = re.compile(r"xmma_\w*?_(?:(?P<narrow>b?f16b?f16|tf32|f32f32_tf32|e[
 CUDA_CORE_GEMM = _any_of(
     r"(?:maxwell|volta|turing|ampere|magma|convolve)_\w*?[shdczi](?:gemm|cudnn)|^[sdcz]gemm_(?:sm\d|largek|\d+x)",
     r"gemv|gemmSN|gemmk1|fermi\w*[SDCZ]gemm|kgemm_4bit_inference_naive|gemm_kernel\dx\d|dot_kernel|mul_mat_vec|dequantize_mul_mat|paged_attention_v\d|DecodeWithPagedKV",
+    r"cutlass1x::gemm::IgemmTraits",  # dp4a
     r"convolve|conv[23]d_(?:c1|grouped)|grad[23]d_|grad_\w*engine|[wW]inograd|RNN_blockPersist_\w+?(?<!_HMMA)$",
 )
 # Words that name matrix work. A name that has one of them but no instruction gives no verdict.

@@ -50,10 +50,14 @@ def test_the_plan_has_the_main_menus_at_each_real_layer_and_each_offered_size():
         assert tc.Conv(c=channels, layout="NCHW", dtype="fp32", math="FMA_MATH").key in planned
 
 
-@pytest.mark.xfail(strict=True, reason="the shipped recording holds only part of the main menus; run `make record`")
 def test_the_shipped_recording_holds_the_main_menus():
     recording = replay_source().recording
-    assert all(map(recording.get, main_menu_experiments(recording)))
+    never_answers = tc.GraphMatmul(engine=2, dtype="fp32", n=1)
+    assert [each for each in main_menu_experiments(recording) if not recording.get(each)] == [never_answers]
+
+
+def test_the_shipped_recordings_leave_room_for_more_gpus():
+    assert sum(path.stat().st_size for path in SHIPPED.parent.rglob("*") if path.is_file()) < 10_000_000
 
 
 def test_a_quick_recording_leaves_out_what_did_not_fit_and_takes_it_next_time(fake_live, tmp_path, monkeypatch, capsys):

@@ -34,7 +34,7 @@ def test_reproducer_shows_its_failure_and_the_fix_is_right(on_hopper, mode):
     assert is_only_eased or mode.id not in [finding.id for finding in fix.after.findings]
 
 
-@pytest.mark.parametrize("mode", REPRODUCIBLE, ids=lambda mode: mode.id)
+@pytest.mark.parametrize("mode", [mode for mode in REPRODUCIBLE if mode.id != "few-filters"], ids=lambda mode: mode.id)
 def test_rules_expect_the_failure_without_a_run(gpu, mode):
     assert mode.id in expected(mode.reproducer, gpu("H100"))
 
@@ -69,6 +69,30 @@ def test_an_engine_that_accepts_what_it_cannot_compute_is_blamed(on_hopper):
     result = tc.run(tc.GraphMatmul(engine=2, k=1004))
     assert (result.correct, [finding.id for finding in result.findings]) == (False, ["fixed-engine"])
     assert result.fix().worked
+
+
+@pytest.mark.parametrize(
+    ("experiment", "verdict", "found"),
+    [
+        (tc.Conv(dtype="bf16", c=128, k=16), "tensor-cores", []),
+        (tc.Conv(dtype="bf16", c=136, k=16), "cuda-cores", ["few-filters"]),
+        (tc.Conv(dtype="fp64", r=1), "tensor-cores", []),
+        (tc.Conv(dtype="fp64", r=1, math="DEFAULT_MATH"), "cuda-cores", ["math-type"]),
+        (tc.Matmul(dtype="int8", b_layout="col_major", n=1000), "tensor-cores", []),
+        (tc.Matmul(dtype="int8", b_layout="col_major", n=4088), "tensor-cores", ["unaligned-size"]),
+        (tc.Matmul(dtype="fp32", autocast="bf16", m=1, k=4095), "cuda-cores", ["memory-bound"]),
+    ],
+    ids=repr,
+)
+def test_the_finding_follows_the_kernel_that_the_library_chose(experiment, verdict, found):
+    result = tc.run(experiment)
+    assert (result.verdict, [finding.id for finding in result.findings]) == (verdict, found)
+
+
+def test_a_pointwise_fp64_convolution_is_not_expected_on_cuda_cores(gpu):
+    assert expected(tc.Conv(dtype="fp64", r=1), gpu("H100")) == {}
+    assert "dtype-unsupported" in expected(tc.Conv(dtype="fp64", r=1, stride=2), gpu("H100"))
+    assert "dtype-unsupported" in expected(tc.Conv(dtype="fp64", r=1), gpu("T4"))
 
 
 def test_complex_matmuls_count_four_times_the_arithmetic(gpu):

@@ -78,7 +78,7 @@ def _has_failed(result):
 
 # What each finding says of the run.
 _CLAIMS = {
-    **dict.fromkeys(["math-type", "vector-layout", "tf32-off", "int8-shape", "depthwise"], _is_plain),
+    **dict.fromkeys(["math-type", "vector-layout", "tf32-off", "int8-shape", "few-filters", "depthwise"], _is_plain),
     **dict.fromkeys(["algorithm", "output-dtype", "dtype-unsupported"], _has_failed),
     **dict.fromkeys(["layout-dtype", "filter-reorder", "fp16-overflow", "fixed-engine"], _gave_no_answer),
     **dict.fromkeys(

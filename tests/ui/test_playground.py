@@ -242,7 +242,8 @@ def test_a_random_walk_through_the_menus_never_leaves_the_recording(kind):
             panel.controls[name].value = value = walk.choice(values)
             result = panel.wait()
             assert (result.source, result.experiment.active_fields()[name]) == ("recorded", value)
-            others = {other for other, now in result.experiment.fields().items() if now != getattr(before, other)}
+            on_screen = result.experiment.active_fields()
+            others = {other for other, now in on_screen.items() if now != getattr(before, other)}
             others.remove(name)
             if others:
                 needed_help += 1
@@ -274,8 +275,8 @@ def test_a_button_takes_back_the_controls_that_the_panel_moved():
         (tc.Matmul("8192x50257x768"), ["Expected: it runs on Tensor Cores", "Try <code>pad_to=8</code>"]),
         (INT8.replace(c=133), ["Expected: it is refused", "Try <code>pad_to=16</code>"]),
         (INT8.replace(c=172), ["Expected: it runs on CUDA cores", "C = 172"]),
-        (tc.GraphMatmul(engine=5, m=1024), ["cannot tell", "refused. They show <code>fixed-engine", "engine=A"]),
-        (tc.GraphMatmul("1536x64x200 engine=5 alignment=4"), ["cannot tell", "it is refused, or else"]),
+        (tc.GraphMatmul(engine=5, m=1536), ["cannot tell", "refused. They show <code>fixed-engine", "engine=A"]),
+        (tc.GraphMatmul("1536x64x200 engine=5 alignment=4"), ["cannot tell", "like this one, it is refused"]),
         (tc.Conv("64x3x224x224 k=64 r=7 stride=2 api=torch"), ["<code>c=8</code>, but on the nearest"]),
     ],
 )

@@ -20,6 +20,7 @@ from tcwork.model.fields import Value
 from tcwork.model.gpus import HOPPER
 
 CUDNN_TF32_LINE = "torch.backends.cudnn.allow_tf32 = True"
+_ENOUGH_FILTERS = 32
 _COPYING = "The time includes copying the images into the padded buffer."
 _TO_FP16 = change("The layer runs in fp16, which takes twice the memory.", dtype="fp16")
 
@@ -126,7 +127,8 @@ def vector_layout(seen: ConvObservation) -> Diagnosis:
     ],
 )
 def math_type(seen: ConvObservation) -> Diagnosis:
-    if seen.math_forbids_tensor_cores and seen.may_use_cuda_cores and seen.could_use_tensor_cores:
+    has_a_kernel = seen.could_use_tensor_cores or seen.is_fp64_gemm
+    if seen.math_forbids_tensor_cores and seen.may_use_cuda_cores and has_a_kernel:
         cost = "Inputs are rounded to TF32." if seen.dtype == "fp32" else ""
         return f"`{seen.math}` keeps {seen.dtype} on CUDA cores.", [change(cost, math="TENSOR_OP_MATH")]
     return None
@@ -259,6 +261,31 @@ def int8_shape(seen: ConvObservation) -> Diagnosis:
 
 
 @failure_mode(
+    "few-filters",
+    ConvObservation,
+    harm="slow",
+    lesson="01",
+    title="cuDNN picks a generic kernel for so few output channels",
+    cause="cuDNN chooses its kernel by the shape. With fewer than 32 output channels it sometimes chooses one on "
+    "CUDA cores, although the settings allow Tensor Cores and the channels are aligned. Only a run shows this.",
+    holds_on="Seen on an H100 with cuDNN 9.19, in bf16 with 136 input channels but not with 128.",
+    measured_on=HOPPER,
+    fitted_to_cudnn="9.19",
+    reproducer=Conv(dtype="bf16", c=136, k=16),
+)
+def few_filters(seen: ConvObservation) -> Diagnosis:
+    if seen.verdict != "cuda-cores" or seen.dtype not in ("fp16", "bf16") or not seen.could_use_tensor_cores:
+        return None
+    if seen.k >= _ENOUGH_FILTERS or seen.groups > 1 or not seen.cudnn:
+        return None
+    if library_skips_small_work(seen) or any(rule.test(seen) for rule in (math_type, channel_multiple)):
+        return None
+    if seen.knows(ConvObservation.algo) and algorithm.test(seen):
+        return None
+    return f"K = {seen.k}.", [_wider_layer(seen, {"k": seen.k}, _ENOUGH_FILTERS)]
+
+
+@failure_mode(
     "output-dtype",
     ConvObservation,
     harm="slow",
@@ -328,6 +355,8 @@ def conv_dtype(seen: ConvObservation) -> Diagnosis:
         return "PyTorch's `conv2d` has no int8 kernel for CUDA.", [change(api="cudnn")]
     if seen.dtype == "fp32" and seen.math == "TENSOR_OP_MATH_ALLOW_CONVERSION" and not seen.has_run:
         return None  # before Ampere, cuDNN may then convert to fp16
+    if seen.is_fp64_gemm and (seen.verdict != "cuda-cores" or seen.math_forbids_tensor_cores):
+        return None
     if seen.dtype == "fp64" and seen.gpu_takes_dtype and seen.may_use_cuda_cores:
         narrowed = change(ROUNDS_TO_TF32, line=TO_FP32_LINE, dtype="fp32")
         return "This float64 convolution has no Tensor Core kernel.", [narrowed]

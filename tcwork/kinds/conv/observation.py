@@ -20,6 +20,7 @@ class ConvObservation(Observation):
     r = Fact[int]()
     h = Fact[int]()
     w = Fact[int]()
+    stride = Fact[int]()
     groups = Fact[int]()
     rank = Fact[int](2)  # of the images; in an audit it may be 1 or 3
     is_transposed = Fact[bool](False)
@@ -60,6 +61,12 @@ class ConvObservation(Observation):
         if self.dtype in ("fp64", "int8x4") or self.is_depthwise or not self.layout_fits:
             return False
         return self.gpu_takes_dtype and (self.dtype != "int8x32" or self.is_before_hopper)
+
+    @property
+    def is_fp64_gemm(self) -> bool:
+        """cuDNN runs a dense 1 × 1 convolution as a GEMM, which is its only use of fp64 Tensor Cores."""
+        is_dense = self.knows(ConvObservation.stride) and (self.r, self.stride, self.groups) == (1, 1, 1)
+        return self.dtype == "fp64" and is_dense and self.layout_fits and self.gpu_takes_dtype
 
     @property
     def math_forbids_tensor_cores(self) -> bool:

@@ -129,6 +129,7 @@ class Matmul(Experiment):
             "offset": 0 if is_copied else self.offset,
             "a_layout": "col_major" if self.is_a_column_major else "row_major",
             "data": self.values,
+            "converts_operands": is_cast or self.method == "real-fp16",
             "largest_sum": 4 * spread,
         }
 

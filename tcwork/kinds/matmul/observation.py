@@ -29,6 +29,7 @@ class MatmulObservation(Observation):
     data = Fact[str]("random")
     scale = Fact[str]()
     accumulate = Fact[str]()
+    converts_operands = Fact[bool](False)  # within the time measured
     pad_to = Fact[int](1)
     largest_sum = Fact[float]()
     offset = Fact[int](0)  # of A from a 16-byte boundary, in elements

@@ -28,6 +28,10 @@ _WIDER_PADDING = (
 _LAUNCH_US = 10  # a kernel this short spends most of its time starting and ending
 
 
+def _loop(dtype: str) -> Change:
+    return change("Each matrix takes its own kernel launch.", line=_LOOP_LINES[dtype], method="loop")
+
+
 def _pad_any(multiple: int) -> Change:
     """Where the sizes are unknown."""
     line = f"x = F.pad(x, (0, -x.shape[-1] % {multiple}, 0, -x.shape[-2] % {multiple}))  # each operand; then crop"
@@ -61,11 +65,18 @@ def _alignment_matters(seen: MatmulObservation) -> bool:
     """Whether this is large work for the kernels that load 16 bytes at a time."""
     is_allowed = seen.math_dtype != "tf32" or seen.tf32
     is_real = not seen.dtype.startswith("complex") and seen.dtype != "fp64"
-    if seen.is_thin and seen.has_run:  # a library may have a good kernel for such a shape, whatever its alignment
-        is_slowed = seen.has_narrow_loads
+    # A library may have a good kernel for such a shape, whatever its alignment.
+    if seen.has_run and (seen.is_thin or _only_int32_rows_are_odd(seen)):
+        is_slowed = seen.has_narrow_loads and not seen.is_small
     else:
         is_slowed = not seen.is_small and (not seen.is_thin or min(seen.m, seen.n, seen.k) > 1)
     return seen.may_have_run and is_allowed and is_real and is_slowed and seen.gpu_takes_dtype
+
+
+def _only_int32_rows_are_odd(seen: MatmulObservation) -> bool:
+    """With a column-major B, N is the leading dimension of the output alone."""
+    is_column_major = seen.knows(MatmulObservation.b_layout) and seen.b_layout == "col_major"
+    return seen.dtype == "int8" and is_column_major and set(seen.odd_leading_dimensions) == {"n"}
 
 
 def _larger_layer(seen: MatmulObservation, odd: dict[str, int]) -> Change | None:
@@ -140,6 +151,12 @@ def operand_layout(seen: MatmulObservation) -> Diagnosis:
     reproducer=Matmul(dtype="int8", b_layout="col_major", m=8),
     signs=[
         sign(r"size\(0\) needs to be greater than 16", "An int8 matmul has 16 rows or fewer.", _pad_any(32)),
+        sign(
+            r"Expected (?:self|mat2) to be of dimension 2 but got [3-9]",
+            "`torch._int_mm` was given a batch of matrices.",
+            _loop("int8"),
+        ),
+        sign(r"mat1 must be a matrix(?!,)", "`torch._scaled_mm` was not given a single matrix.", _loop("fp8")),
         sign("greater than 0 and a multiple of 8", "N or K of an int8 matmul is not a multiple of 8.", _pad_any(16)),
         sign(
             r"(?:mat[12]|self\.size).{0,40} divisible by 16",
@@ -169,8 +186,7 @@ def size_limit(seen: MatmulObservation) -> Diagnosis:
     if not seen.is_8_bit or not seen.may_be_refused or not seen.gpu_takes_dtype:
         return None
     if seen.batch > 1 and seen.method != "loop":
-        loop = change("Each matrix takes its own kernel launch.", line=_LOOP_LINES[seen.dtype], method="loop")
-        return f"The operands have a batch size of {seen.batch}.", [loop]
+        return f"The operands have a batch size of {seen.batch}.", [_loop(seen.dtype)]
     if seen.dtype == "int8" and seen.m <= 16:
         return f"M = {seen.m} is not above 16.", [_pad(seen, 32)]
     multiple = 8 if seen.dtype == "int8" else 16
@@ -313,13 +329,15 @@ def library_skips_small_work(seen: Observation) -> Diagnosis:
     is_limit=True,
 )
 def memory_bound(seen: MatmulObservation) -> Diagnosis:
-    if not (seen.may_have_run and seen.is_thin) or seen.is_far_from_the_bandwidth:
+    if not (seen.may_have_run and seen.is_thin) or (seen.is_far_from_the_bandwidth and not seen.converts_operands):
         return None
     if seen.has_narrow_loads or (not seen.has_run and unaligned_size.test(seen)):
         return None
     intensity = seen.operations_per_launch / seen.bytes_per_launch
     detail = f"The arithmetic intensity, in operations per byte, is about {intensity:.2g}"
-    if seen.bandwidth_share is not None:
+    if seen.converts_operands:
+        detail += ". Each call also converts the operands, which moves more bytes than the matmul does"
+    elif seen.bandwidth_share is not None:
         detail += f", and it moves bytes at {seen.bandwidth_share:.0%} of the GPU's bandwidth"
     elif seen.has_run:
         detail += ". This GPU's bandwidth is not known here, so the finding rests on the shape alone"

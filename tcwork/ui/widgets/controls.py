@@ -91,7 +91,8 @@ class Controls:
             return {}
         recorded = after_move(self.stay_within, self._kind, values, moved, self._chosen)
         self._chosen.add(moved)
-        return {name: value for name, value in recorded.fields().items() if value != values[name]} if recorded else {}
+        on_screen = recorded.active_fields() if recorded else {}
+        return {name: value for name, value in on_screen.items() if value != values[name]}
 
     def write(self, experiment: Experiment) -> None:
         steps = size_steps(self._recording, experiment) if self._recording else {}
