@@ -8,8 +8,8 @@ lab:  ## Open the workbook. ARGS go to JupyterLab.
 	@$(BIN)/tcwork lab $(ARGS)
 
 test: dev  ## The tests, then the notebooks against their stored outputs.
-	$(BIN)/pytest -n 2
-	TCWORK_MODE=replay TCWORK_COUNTERS=auto $(BIN)/pytest --nbval --nbval-current-env notebooks
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
+	TCWORK_MODE=replay TCWORK_COUNTERS=auto $(BIN)/pytest --nbval --nbval-current-env -n 2 --dist loadscope notebooks
 
 lint: dev
 	$(BIN)/ruff check .

@@ -39,6 +39,11 @@ def lacking(need):
     return None
 
 
+def pytest_collection_modifyitems(items):
+    # Last, since with every recorded result in memory, each of tuning's scans of the heap takes about a second.
+    items.sort(key=lambda item: "recorded" in getattr(item, "fixturenames", ()))
+
+
 def pytest_runtest_setup(item):
     for need in ("gpu", "browser", *PACKAGES, "compiler", "cuda_versions"):
         if item.get_closest_marker(need) and (reason := lacking(need)):

@@ -42,18 +42,16 @@ def test_every_real_layer_is_recorded_in_its_usual_forms(kind, menus):
     assert [form for form in forms if not tc.run(form).correct] == []
 
 
-def test_the_plan_has_the_main_menus_at_each_real_layer_and_each_offered_size():
-    planned = {experiment.key for experiment in main_menu_experiments(replay_source().recording)}
+def test_the_main_menus_are_planned_and_recorded_at_each_real_layer_and_each_offered_size():
+    recording = replay_source().recording
+    planned = {experiment.key: experiment for experiment in main_menu_experiments(recording)}
     vocabulary = KINDS["matmul"].real_layers["GPT-2 vocabulary, 512 tokens"]
     assert vocabulary.replace(dtype="fp32", autocast="bf16").key in planned
     for channels in tc.Conv.specs()["c"].steps:
         assert tc.Conv(c=channels, layout="NCHW", dtype="fp32", math="FMA_MATH").key in planned
 
-
-def test_the_shipped_recording_holds_the_main_menus():
-    recording = replay_source().recording
     never_answers = tc.GraphMatmul(engine=2, dtype="fp32", n=1)
-    assert [each for each in main_menu_experiments(recording) if not recording.get(each)] == [never_answers]
+    assert [each for each in planned.values() if not recording.get(each)] == [never_answers]
 
 
 def test_the_shipped_recordings_leave_room_for_more_gpus():

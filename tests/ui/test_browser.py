@@ -1,6 +1,7 @@
 """Real JupyterLab in Chromium, opened as `tcwork lab` opens it."""
 
 import html
+import itertools
 import re
 
 import pytest
@@ -14,7 +15,7 @@ from tcwork.sources.nearby import after_move, size_steps
 from tcwork.ui import words
 from tcwork.ui.html.results import summary
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("page")]  # so that JupyterLab starts once
 
 
 @pytest.fixture(scope="module")
@@ -82,26 +83,33 @@ def summary_of(experiment):
     return " ".join(html.unescape(re.sub("<[^>]+>", "", summary(tc.run(experiment)))).split())
 
 
-def moves_from(experiment, name, chosen):
+def moves_from(experiment, name, earlier_moves):
     """Where this control leads, among the values that it offers."""
-    recording = replay_source().recording
+    recording, chosen = replay_source().recording, [moved for moved, _ in earlier_moves]
     for value in experiment.specs()[name].options or size_steps(recording, experiment)[name]:
         if value != getattr(experiment, name):
             moved = after_move(recording, type(experiment), experiment.fields() | {name: value}, name, chosen)
             yield moved or experiment.replace(**{name: value})
 
 
+def one_menu_further(routes):
+    for preset, before, moves in routes:
+        for menu in before.active_fields():
+            if before.specs()[menu].options:
+                for after in moves_from(before, menu, moves):
+                    yield preset, after, [*moves, (menu, after)]
+
+
 def route_through(kind, name):
     """A preset, and the fewest moves from it that end with this control changing what is shown."""
     routes = [(preset, preset.experiment, []) for preset in KINDS[kind].presets]
-    for preset, before, moves in routes:
-        shown, chosen = before.active_fields(), [moved for moved, _ in moves]
-        for after in moves_from(before, name, chosen) if name in shown else ():
-            if summary_of(after) != summary_of(before):
-                return preset, [*moves, (name, after)]
-        if len(moves) < 2:  # a hidden control may take two menus to appear
-            menus = [other for other in shown if before.specs()[other].options]
-            routes += [(preset, to, [*moves, (menu, to)]) for menu in menus for to in moves_from(before, menu, chosen)]
+    for _ in range(3):  # a hidden control may take two menus to appear
+        routes, to_extend = itertools.tee(routes)
+        for preset, before, moves in routes:
+            for after in moves_from(before, name, moves) if name in before.active_fields() else ():
+                if summary_of(after) != summary_of(before):
+                    return preset, [*moves, (name, after)]
+        routes = one_menu_further(to_extend)
     pytest.fail(f"Nothing in the {kind} playground shows an effect of {name}")
 
 
