@@ -40,7 +40,7 @@ def lacking(need):
 
 
 def pytest_collection_modifyitems(items):
-    # Last, since with every recorded result in memory, each of tuning's scans of the heap takes about a second.
+    # Last, since tuning scans the heap, which is slow once it holds every recorded result.
     items.sort(key=lambda item: "recorded" in getattr(item, "fixturenames", ()))
 
 

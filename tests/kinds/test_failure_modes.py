@@ -89,6 +89,12 @@ def test_the_finding_follows_the_kernel_that_the_library_chose(experiment, verdi
     assert (result.verdict, [finding.id for finding in result.findings]) == (verdict, found)
 
 
+@pytest.mark.parametrize("shape", ["1x4096x4095", "4000x4000x8"])
+def test_a_thin_matmul_under_autocast_names_the_conversion(shape):
+    (finding,) = tc.run(tc.Matmul(shape, dtype="fp32", autocast="bf16")).findings
+    assert finding.detail.endswith(". The time includes converting the operands in each call.")
+
+
 def test_a_pointwise_fp64_convolution_is_not_expected_on_cuda_cores(gpu):
     assert expected(tc.Conv(dtype="fp64", r=1), gpu("H100")) == {}
     assert "dtype-unsupported" in expected(tc.Conv(dtype="fp64", r=1, stride=2), gpu("H100"))

@@ -336,7 +336,7 @@ def memory_bound(seen: MatmulObservation) -> Diagnosis:
     intensity = seen.operations_per_launch / seen.bytes_per_launch
     detail = f"The arithmetic intensity, in operations per byte, is about {intensity:.2g}"
     if seen.converts_operands:
-        detail += ". Each call also converts the operands, which moves more bytes than the matmul does"
+        detail += ". The time includes converting the operands in each call"
     elif seen.bandwidth_share is not None:
         detail += f", and it moves bytes at {seen.bandwidth_share:.0%} of the GPU's bandwidth"
     elif seen.has_run:
