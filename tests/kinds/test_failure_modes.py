@@ -89,10 +89,24 @@ def test_the_finding_follows_the_kernel_that_the_library_chose(experiment, verdi
     assert (result.verdict, [finding.id for finding in result.findings]) == (verdict, found)
 
 
-@pytest.mark.parametrize("shape", ["1x4096x4095", "4000x4000x8"])
-def test_a_thin_matmul_under_autocast_names_the_conversion(shape):
-    (finding,) = tc.run(tc.Matmul(shape, dtype="fp32", autocast="bf16")).findings
+def test_a_thin_matmul_under_autocast_names_the_conversion():
+    (finding,) = tc.run(tc.Matmul("1x4096x4095", dtype="fp32", autocast="bf16")).findings
     assert finding.detail.endswith(". The time includes converting the operands in each call.")
+
+
+@pytest.mark.parametrize(
+    ("shape", "gpu_us", "found"),
+    [
+        ("4096x4096x8", 14, ["memory-bound"]),  # 34 MB of output
+        ("4096x4096x8", 60, []),
+        ("1x4096x4096", 200, ["memory-bound"]),  # the conversion is most of the traffic
+        ("1x768x768", 6, ["too-small"]),
+    ],
+)
+def test_the_bandwidth_test_is_skipped_only_where_converting_is_most_of_the_traffic(gpu, shape, gpu_us, found):
+    matmul = tc.Matmul(shape, dtype="fp32", autocast="bf16")
+    measurement = Measurement("ran", gpu("H100"), gpu_us=gpu_us, correct=True)
+    assert [finding.id for finding in diagnose(observe(matmul, measurement, "tensor-cores"))] == found
 
 
 def test_a_pointwise_fp64_convolution_is_not_expected_on_cuda_cores(gpu):

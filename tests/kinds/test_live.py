@@ -81,3 +81,10 @@ def test_doctor_finds_every_kind_working():
     checks = {check.subject: check.is_fine for check in doctor.checks()}
     assert [subject for subject, is_fine in checks.items() if not is_fine and subject != "counters"] == []
     assert {"conv", "matmul", "graph-matmul", "attention", "wmma", "gemm"} <= set(checks)
+
+
+def test_the_engine_that_never_returns_is_not_launched_and_has_a_fix():
+    result = tc.run(tc.GraphMatmul(engine=2, dtype="fp32", n=1))
+    assert result.status == "refused"
+    assert (result.measurement.stage == "tcwork's own check") == (result.device.arch == "sm_90")
+    assert result.fix().after.correct

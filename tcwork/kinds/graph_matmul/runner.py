@@ -7,9 +7,14 @@ import torch
 from tcwork.cuda import references
 from tcwork.cuda.checker import tolerance
 from tcwork.cuda.cudnn.graph import Backend
-from tcwork.cuda.job import Job, Journal
+from tcwork.cuda.job import Job, Journal, Refusal
 from tcwork.cuda.tensors import corner, draw, zero_padded
 from tcwork.kinds.graph_matmul.experiment import GraphMatmul
+from tcwork.model.stage import Stage
+
+_NEVER_RETURNS = (
+    "Not launched: on an H100 with cuDNN 9.19, engine 2 accepts an fp32 matmul with N = 1, and the call never returns."
+)
 
 
 def prepare(matmul: GraphMatmul, journal: Journal) -> Job:
@@ -24,6 +29,8 @@ def prepare(matmul: GraphMatmul, journal: Journal) -> Job:
 
     backend = Backend(journal)
     tensors = [backend.tensor(name, x.shape, x.stride(), matmul.dtype, matmul.alignment) for name, x in buffers.items()]
+    if (matmul.engine, matmul.dtype, n) == (2, "fp32", 1) and k > 1 and torch.cuda.get_device_capability()[0] == 9:
+        raise Refusal(Stage.SAFETY_CHECK, _NEVER_RETURNS)
     launch = backend.launcher(backend.plan([backend.matmul(*tensors)], matmul.engine), buffers)
     copies = [(corner(buffers[name], x.shape), x) for name, x in (("A", a), ("B", b)) if buffers[name] is not x]
     output = buffers["C"][..., : matmul.n]

@@ -57,6 +57,20 @@ class MatmulObservation(Observation):
         return DTYPES[self.dtype].bytes_for(self._matmuls_per_launch * elements)
 
     @property
+    def bytes_moved_per_launch(self) -> int:
+        """A conversion reads each operand as it is stored, and writes the copy that the matmul then reads."""
+        if not self.converts_operands or self.dtype.startswith("complex"):
+            return self.bytes_per_launch
+        inputs, outputs = self.k * (self.m + self.n), self.m * self.n
+        each = DTYPES[self.dtype].bytes_for(inputs) + DTYPES[self.math_dtype].bytes_for(2 * inputs + outputs)
+        return self._matmuls_per_launch * each
+
+    @property
+    def is_mostly_conversion(self) -> bool:
+        """Those copies do no arithmetic, so memory limits them even where they are far from its bandwidth."""
+        return self.converts_operands and self.k * (self.m + self.n) > self.m * self.n
+
+    @property
     def is_small(self) -> bool:
         return self.operations_per_launch < SMALL_OPERATIONS and self.bytes_per_launch < _SMALL_BYTES
 
@@ -70,7 +84,7 @@ class MatmulObservation(Observation):
         bandwidth = gpus.bandwidth_gb_s(self.known_device) if self.known_device else None
         if not bandwidth or not self.knows(Observation.gpu_us):
             return None
-        return self.bytes_per_launch / self.us_per_launch / 1e3 / bandwidth
+        return self.bytes_moved_per_launch / self.us_per_launch / 1e3 / bandwidth
 
     @property
     def is_far_from_the_bandwidth(self) -> bool:

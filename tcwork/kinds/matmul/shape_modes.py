@@ -329,13 +329,15 @@ def library_skips_small_work(seen: Observation) -> Diagnosis:
     is_limit=True,
 )
 def memory_bound(seen: MatmulObservation) -> Diagnosis:
-    if not (seen.may_have_run and seen.is_thin) or (seen.is_far_from_the_bandwidth and not seen.converts_operands):
+    if not (seen.may_have_run and seen.is_thin):
+        return None
+    if seen.is_far_from_the_bandwidth and (seen.us_per_launch < _LAUNCH_US or not seen.is_mostly_conversion):
         return None
     if seen.has_narrow_loads or (not seen.has_run and unaligned_size.test(seen)):
         return None
     intensity = seen.operations_per_launch / seen.bytes_per_launch
     detail = f"The arithmetic intensity, in operations per byte, is about {intensity:.2g}"
-    if seen.converts_operands:
+    if seen.is_mostly_conversion:
         detail += ". The time includes converting the operands in each call"
     elif seen.bandwidth_share is not None:
         detail += f", and it moves bytes at {seen.bandwidth_share:.0%} of the GPU's bandwidth"
