@@ -7,10 +7,9 @@ import multiprocessing
 import re
 import time
 import warnings
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing
 from pathlib import Path
 
 from tqdm import tqdm
@@ -21,7 +20,7 @@ from tcwork.course.lessons import all_exercises, all_lessons
 from tcwork.course.rehearsal import rehearse
 from tcwork.diagnosis.failure_mode import CATALOGUE
 from tcwork.kinds import KINDS, PRESETS, from_dict, kind_of
-from tcwork.kinds.plan import around_presets, at_every_size, at_real_layers
+from tcwork.kinds.plan import around_presets, every_size, main_menus
 from tcwork.model.errors import BadInput, NoProfiler
 from tcwork.model.experiment import Experiment
 from tcwork.model.measurement import Device, Measurement
@@ -29,10 +28,11 @@ from tcwork.model.notebooks import shipped_notebooks
 from tcwork.model.probe import Probe, ProbeResult, Progress, silent
 from tcwork.model.stage import Stage
 from tcwork.results.fix import candidates
-from tcwork.results.result import run_on
+from tcwork.results.result import Result, run_on
 from tcwork.sources.choice import imposed
 from tcwork.sources.live import Live
 from tcwork.sources.nearby import size_steps
+from tcwork.sources.precompiling import Precompiler
 from tcwork.sources.recording import Recording
 from tcwork.sources.replay import Replay
 from tcwork.ui.progress import progress_line
@@ -49,24 +49,37 @@ class Recorder(Replay):
         self.left_out: dict[Experiment, Measurement] = {}  # for want of memory or time, which may be there next time
         self._live, self._saved_at = live, time.monotonic()
         self._seen: set[object] = set()
+        self._precompiler = Precompiler(live.worker)
 
     def stages(self, experiment: Experiment) -> Iterator[Measurement]:
         self.asked.append(experiment)
         if experiment not in self.left_out and self._is_wanting(self.recording.get(experiment), experiment.key):
-            measurement = run_on(experiment, self._live).measurement
-            if measurement.is_out_of_memory or measurement.known_stage is Stage.WORKER:
-                self.left_out[experiment] = measurement
-            else:
-                self.recording.add(experiment, measurement)
-        if time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS:
-            self.recording.save()
-            self._saved_at = time.monotonic()
+            self._keep(experiment, run_on(experiment, self._live).measurement)
         return super().stages(experiment)
 
     def probe(self, probe: Probe, progress: Progress = silent) -> ProbeResult:
         if self._is_wanting(self.recording.reading(probe), probe.name):
             self.recording.add_reading(probe, self._live.probe(probe, progress))
         return super().probe(probe)
+
+    def precompile(self, experiments: Iterable[Experiment]) -> None:
+        missing = (each for each in experiments if each not in self.left_out and not self.recording.get(each))
+        with closing(self._precompiler.failures(missing)) as failures:
+            for experiment, measurement in failures:
+                self._keep(experiment, measurement)
+
+    def close(self) -> None:
+        self._precompiler.close()
+        self.recording.save()
+
+    def _keep(self, experiment: Experiment, measurement: Measurement) -> None:
+        if measurement.is_out_of_memory or measurement.known_stage is Stage.WORKER:
+            self.left_out[experiment] = measurement
+        else:
+            self.recording.add(experiment, measurement)
+        if time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS:
+            self.recording.save()
+            self._saved_at = time.monotonic()
 
     def _is_wanting(self, held: Measurement | ProbeResult | None, key: object) -> bool:
         """A timing that another process disturbed is taken again, once per run of `tcwork record`."""
@@ -97,19 +110,28 @@ def core_experiments() -> list[Experiment]:
 
 def main_menu_experiments(recording: Recording) -> list[Experiment]:
     """The main menus at each real layer, and at each size that a playground offers with this recording."""
-    planned = [experiment for kind in KINDS.values() for experiment in at_real_layers(kind)]
+    return _in_every_form(_offered_shapes(recording))
+
+
+def _offered_shapes(recording: Recording) -> list[Experiment]:
+    shapes = [layer for kind in KINDS.values() for layer in kind.real_layers.values()]
     for start in (preset.experiment for preset in PRESETS):
-        planned += at_every_size(kind_of(start), start, size_steps(recording, start))
-    return _distinct(planned)
+        shapes += every_size(kind_of(start), start, size_steps(recording, start))
+    return list(dict.fromkeys(shapes))
+
+
+def _in_every_form(shapes: Iterable[Experiment]) -> list[Experiment]:
+    return _distinct(form for shape in shapes for form in main_menus(kind_of(shape), shape))
 
 
 def record_workbook(source: Live, folder: Path, *, is_quick: bool) -> Recorder:
     """What matters most comes first, so that a recording which was cut short is useful too."""
-    recorder = record(source, folder, quick_experiments(), lesson_notebooks())
-    if is_quick:
-        return recorder
-    source.reads_profiles = False  # only a lesson shows them
-    with _saving(recorder.recording):
+    with _recorder(source, folder) as recorder:
+        _record_lessons(recorder, lesson_notebooks())
+        _record_with_fixes(recorder, _distinct([*recorder.asked, *quick_experiments()]))
+        if is_quick:
+            return recorder
+        source.reads_profiles = False  # only a lesson shows them
         for probe in (probe for kind in KINDS.values() for probe in kind.probes):
             with progress_line(f"Recording {probe.name}") as progress:
                 recorder.probe(probe, progress)
@@ -121,34 +143,33 @@ def record_workbook(source: Live, folder: Path, *, is_quick: bool) -> Recorder:
 def _record_main_menus(recorder: Recorder) -> None:
     """A fix may be recorded at a new size, which the size menus then offer too."""
     done: set[Experiment] = set()
-    while planned := [each for each in main_menu_experiments(recorder.recording) if each not in done]:
-        _record_with_fixes(recorder, planned)
-        done.update(planned)
+    while shapes := [each for each in _offered_shapes(recorder.recording) if each not in done]:
+        _record_with_fixes(recorder, _in_every_form(shapes))
+        done.update(shapes)
 
 
 def record(source: Live, folder: Path, experiments: Iterable[Experiment], notebooks: Sequence[Path] = ()) -> Recorder:
     """Records what the notebooks run, the experiments, and every fix offered. What the file holds is kept."""
-    recording = _open(folder, source.worker.device())
-    recording.save()  # fails now, not after minutes of work, if the folder is not writable
-    recorder = Recorder(recording, source)
-    with _saving(recording):
-        if notebooks:
-            _record_traces(recording.path)
-        with imposed(recorder):
-            for notebook in tqdm(notebooks, unit="lesson", disable=not notebooks):
-                rehearse(notebook)
-            if notebooks:
-                _audit_every_trace()
+    with _recorder(source, folder) as recorder:
+        _record_lessons(recorder, notebooks)
         _record_with_fixes(recorder, _distinct([*recorder.asked, *experiments]))
     return recorder
 
 
-@contextmanager
-def _saving(recording: Recording) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        recording.save()
+def _recorder(source: Live, folder: Path) -> closing[Recorder]:
+    recording = _open(folder, source.worker.device())
+    recording.save()  # fails now, not after minutes of work, if the folder is not writable
+    return closing(Recorder(recording, source))
+
+
+def _record_lessons(recorder: Recorder, notebooks: Sequence[Path]) -> None:
+    if not notebooks:
+        return
+    _record_traces(recorder.recording.path)
+    with imposed(recorder):
+        for notebook in tqdm(notebooks, unit="lesson"):
+            rehearse(notebook)
+        _audit_every_trace()
 
 
 def _record_traces(recording: Path) -> None:
@@ -170,19 +191,24 @@ def _audit_every_trace() -> None:
 
 
 def _record_with_fixes(recorder: Recorder, experiments: list[Experiment]) -> None:
-    queue, known = deque(experiments), {experiment.key for experiment in experiments}
-    with tqdm(total=len(queue), unit="run", mininterval=2) as progress:
-        while queue:
-            experiment = queue.popleft()
-            # A field that has no effect here may have one after a fix, so both forms have fixes to record.
-            forms = (experiment, from_dict(experiment.to_dict()))
-            for finding in run_on(experiment, recorder).findings:
-                for fixed, _ in (pair for form in forms for pair in candidates(form, finding.changes)):
-                    if fixed.key not in known:
-                        known.add(fixed.key)
-                        queue.append(fixed)
-            progress.total = len(known)
-            progress.update()
+    """In rounds: the experiments, then their fixes, then the fixes of those."""
+    known = {experiment.key for experiment in experiments}
+    while experiments:
+        recorder.precompile(experiments)
+        fixes = []
+        for experiment in tqdm(experiments, "Measuring", unit="run", mininterval=2):
+            for fixed in _fixes_of(run_on(experiment, recorder)):
+                if fixed.key not in known:
+                    known.add(fixed.key)
+                    fixes.append(fixed)
+        experiments = fixes
+
+
+def _fixes_of(result: Result) -> Iterator[Experiment]:
+    # A field that has no effect here may have one after a fix, so both forms have fixes to record.
+    forms = dict.fromkeys([result.experiment, from_dict(result.experiment.to_dict())])
+    for finding in result.findings:
+        yield from (fixed for form in forms for fixed, _ in candidates(form, finding.changes))
 
 
 def _distinct(experiments: Iterable[Experiment]) -> list[Experiment]:

@@ -22,19 +22,13 @@ def around_presets(presets: Sequence[Preset]) -> Iterator[Experiment]:
         yield from grid(base, menus)
 
 
-def at_real_layers(kind: Kind[Any]) -> Iterator[Experiment]:
-    for layer in dict.fromkeys(kind.real_layers.values()):
-        yield from main_menus(kind, layer)
-
-
-def at_every_size(kind: Kind[Any], start: Experiment, offered: Mapping[str, Iterable[int]]) -> Iterator[Experiment]:
-    """The main menus at the shape of `start`, and at each shape that one move of a size menu leads to."""
+def every_size(kind: Kind[Any], start: Experiment, offered: Mapping[str, Iterable[int]]) -> Iterator[Experiment]:
+    """The shape of `start` and each shape that one move of a size menu leads to, with the menus at their defaults."""
     # A WMMA kernel's other sizes can kill the context, and each crash costs a new worker.
     sizes = [name for name in offered if name in start.shape_fields or not kind.can_crash]
     shape = kind.experiment.from_fields({name: getattr(start, name) for name in sizes})
     for name in sizes:
-        for resized in grid(shape, {name: offered[name]}):
-            yield from main_menus(kind, resized)
+        yield from grid(shape, {name: offered[name]})
 
 
 def main_menus(kind: Kind[Any], base: E) -> Iterator[E]:

@@ -45,9 +45,10 @@ class Experiment(metaclass=_AsTyped):
     _capped_sizes: ClassVar[tuple[str, ...]] = ()  # which kernels support only up to some limit
 
     def __post_init__(self) -> None:
+        defaults = self.defaults()
         for name, spec in self.specs().items():
             value = getattr(self, name)
-            if value is not self.defaults()[name]:
+            if value is not defaults[name]:
                 object.__setattr__(self, name, spec.parse(name, value))
         self._validate()
 
@@ -69,6 +70,8 @@ class Experiment(metaclass=_AsTyped):
     @classmethod
     def field_name(cls, typed: str) -> str:
         """The field that this spelling means. Raises BadInput if there is none."""
+        if typed in cls.specs():
+            return typed
         name = typed.strip().lower().replace("-", "_")
         if name not in cls.specs():
             known = ", ".join(cls.specs())

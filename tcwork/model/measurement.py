@@ -170,7 +170,11 @@ class Measurement:
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, as plain data for JSON."""
-        return dataclasses.asdict(self)
+        # `asdict` would take a millisecond to copy the texts of these lists, one by one.
+        return dataclasses.asdict(dataclasses.replace(self, attempts=(), library_calls=())) | {
+            "attempts": tuple(dict(vars(attempt)) for attempt in self.attempts),
+            "library_calls": self.library_calls,
+        }
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Measurement:

@@ -6,6 +6,7 @@ import difflib
 import re
 import sys
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 Spellings = Mapping[str, str]  # canonical name -> its other spellings, separated by spaces
 BOOLEANS: Spellings = {"true": "yes on 1", "false": "no off 0"}
@@ -32,6 +33,7 @@ def canonical(value: object, spellings: Spellings) -> str | None:
     return None
 
 
+@lru_cache(maxsize=1024)
 def _squash(text: str) -> str:
     return re.sub(r"[\s_.:'\"]|(?<=\w)-", "", text.lower()).replace("×", "x")
 

@@ -49,6 +49,8 @@ class Stage(StrEnum):
     @classmethod
     def from_label(cls, label: str | None) -> Stage | None:
         """None for any other label, such as the name of a cuDNN function."""
-        stages = {stage.value: stage for stage in cls}
         label = label or ""
-        return stages.get(label) or stages.get(label.rpartition(" ")[0])
+        return _BY_LABEL.get(label) or _BY_LABEL.get(label.rpartition(" ")[0])
+
+
+_BY_LABEL = {stage.value: stage for stage in Stage}

@@ -45,10 +45,8 @@ class Live:
             with suppress(CountersUnavailable):
                 measurement = dataclasses.replace(measurement, profile=self.worker.profile(experiment) or None)
             yield measurement
-        if (own_code := own_code_of(experiment)) and own_code.is_cuda:
-            with suppress(ToolchainMissing, CompileError):  # weaker evidence then stands
-                opcodes = matrix_opcodes(own_code.source, own_code.arch or measurement.device.arch)
-                yield dataclasses.replace(measurement, matrix_opcodes=opcodes)
+        if (opcodes := opcodes_of(experiment, measurement.device)) is not None:
+            yield dataclasses.replace(measurement, matrix_opcodes=opcodes)
 
     def probe(self, probe: Probe, progress: Progress = silent) -> ProbeResult:
         return self.worker.probe(probe, progress)
@@ -71,6 +69,14 @@ class Live:
     def _with_known_counters(self, measurement: Measurement) -> Measurement:
         names = [kernel.name for kernel in measurement.kernels]
         return measurement.with_counters(self.counted.known(names, measurement.source_hash))
+
+
+def opcodes_of(experiment: Experiment, device: Device) -> tuple[str, ...] | None:
+    """The matrix instructions of our own CUDA kernel, or the learner's. None if there is no SASS to read."""
+    if (own_code := own_code_of(experiment)) and own_code.is_cuda:
+        with suppress(ToolchainMissing, CompileError):  # weaker evidence then stands
+            return matrix_opcodes(own_code.source, own_code.arch or device.arch)
+    return None
 
 
 class Timer(Protocol):

@@ -26,6 +26,7 @@ _COLUMNS = (
     *("source_hash", "matrix_opcodes", "resources", "profile", "gpu_was_shared", "compiled"),
 )
 _SHARED_LISTS = ("attempts", "library_calls")
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 _DAMAGE = (KeyError, TypeError, ValueError, AttributeError)
 _TYPES: dict[str, Any] = {
     **dict.fromkeys(["gpu_us", "wall_us", "error", "tolerance"], int | float | None),
@@ -184,4 +185,4 @@ def _rows_of_version_1(entries: list[dict[str, Any]]) -> dict[str, list[Any]]:
 
 
 def _compact(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+    return _ENCODER.encode(value)

@@ -15,8 +15,10 @@ from tcwork.kinds.plan import grid
 from tcwork.model.measurement import Measurement
 from tcwork.model.stage import Stage
 from tcwork.results.fix import candidates
+from tcwork.sources import precompiling
 from tcwork.sources.choice import replay_source
 from tcwork.sources.recording import SHIPPED, Recording
+from tcwork.sources.worker.client import Worker
 
 
 def test_the_shipped_recording_holds_the_core_and_every_fix_and_nothing_stale(recorded):
@@ -93,6 +95,47 @@ def test_record_adds_fixes_keeps_its_work_when_interrupted_and_resumes(fake_live
     assert measured[3:] == [INT8, THIN_K.replace(engine="A"), THIN_K.replace(pad_to=8)]
     assert Recording.load(tmp_path / SHIPPED.name).get(INT8) == tc.run(INT8).measurement
     assert [path.name for path in tmp_path.iterdir()] == [SHIPPED.name]
+
+
+@pytest.fixture
+def tried(fake_live, monkeypatch):
+    """What the workers that compile were asked, on a machine with CPUs for two of them."""
+    asked, try_once = [], Worker.try_once
+    monkeypatch.setattr(precompiling, "_FEWEST_WORTH_STARTING", 2)
+    monkeypatch.setattr(precompiling, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2})
+    monkeypatch.setattr(Worker, "try_once", lambda self, each: asked.append((self, each)) or try_once(self, each))
+    return asked
+
+
+def test_other_workers_compile_first_and_only_what_runs_is_timed(fake_live, tmp_path, monkeypatch, tried):
+    crashes, timed, measure = tc.Wmma(offset=1), [], fake_live.worker.measure
+    plan = [THIN_K, crashes, tc.Wmma(), INT8]
+    monkeypatch.setattr(fake_live.worker, "measure", lambda each: timed.append(each) or measure(each))
+    recording = record(fake_live, tmp_path, plan).recording
+
+    fixes = {THIN_K.replace(engine="A"), THIN_K.replace(pad_to=8)}
+    assert {experiment for _, experiment in tried} == {THIN_K, crashes, tc.Wmma()} | fixes
+    assert set(timed) == {tc.Wmma(), INT8} | fixes
+    for experiment in (THIN_K, crashes, INT8):
+        assert recording.get(experiment) == tc.run(experiment).measurement
+    workers = {worker for worker, _ in tried}
+    assert fake_live.worker not in workers
+    assert [worker._process for worker in workers] == [None, None]
+
+
+def test_a_gpu_with_little_free_memory_compiles_in_the_one_worker(fake_live, tmp_path, monkeypatch, tried):
+    monkeypatch.setenv("FAKE_FREE_GIB", "7")
+    fake_live.worker.close()
+    assert len(record(fake_live, tmp_path, [THIN_K, tc.Wmma()]).recording) == 4
+    assert tried == []
+
+
+def test_what_does_not_fit_beside_the_other_workers_is_tried_alone(fake_live, tmp_path, monkeypatch, tried):
+    full = Measurement("refused", fake_live.worker.device(), stage=Stage.ALLOCATION, reason="Out of memory.")
+    monkeypatch.setattr(Worker, "try_once", lambda *_: full)
+    recorder = record(fake_live, tmp_path, [THIN_K, tc.Wmma()])
+    assert (recorder.left_out, len(recorder.recording)) == ({}, 4)
 
 
 def test_a_timing_from_a_shared_gpu_keeps_its_warning_until_it_is_recorded_again(fake_live, tmp_path, monkeypatch):

@@ -17,7 +17,6 @@ from tcwork.kinds.own_kernel.experiment import OwnKernel
 from tcwork.results.result import run_on
 from tcwork.sources.live import Live
 from tcwork.sources.worker.client import Worker
-from tcwork.sources.worker.protocol import Ask, Request
 from tcwork.ui.html.results import details, findings, summary
 from tcwork.ui.terminal import result_report
 from tests.support.processes import has_ended
@@ -49,7 +48,7 @@ def pid_of(source):
 
 
 def resting_mib(source):
-    source.worker._ask(Request(Ask.REST))
+    source.worker.rest()
     return used_mib(source)
 
 

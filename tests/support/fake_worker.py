@@ -10,6 +10,7 @@ import time
 from multiprocessing.connection import Connection
 
 from tcwork.model.errors import CountersUnavailable
+from tcwork.model.measurement import Measurement
 from tcwork.sources.recording import SHIPPED, Recording
 from tcwork.sources.worker.server import serve
 
@@ -29,6 +30,10 @@ class FakeSession:
         uncounted = self._recorded(experiment).with_counters({})
         return dataclasses.replace(uncounted, matrix_opcodes=None, gpu_was_shared=bool(os.environ.get("FAKE_SHARED")))
 
+    def try_once(self, experiment):
+        recorded = self._recorded(experiment)
+        return Measurement("ran", self.device) if recorded.status == "ran" else recorded
+
     def count(self, experiment):
         if os.environ.get("FAKE_DENIED"):
             raise CountersUnavailable("CUPTI_ERROR_INSUFFICIENT_PRIVILEGES", is_permanent=True)
@@ -41,7 +46,7 @@ class FakeSession:
         return self._recording.reading(probe)
 
     def rest(self):
-        pass
+        return int(os.environ.get("FAKE_FREE_GIB", 70)) * 2**30
 
     def has_lost_context(self):
         return False

@@ -113,15 +113,11 @@ class Worker:
             return process.device
 
     def measure(self, experiment: Experiment) -> Measurement:
-        with self._lock:
-            device = self.device()
-            try:
-                measurement = Measurement.from_dict(self._ask_about(Ask.MEASURE, experiment))
-            except WorkerLost as lost:
-                measurement = Measurement("crashed", device, stage=Stage.WORKER.value, reason=str(lost))
-            if self._process is None:
-                self._process = _Process(self._module)  # warms up while the learner reads about the crash
-            return measurement
+        return self._run(Ask.MEASURE, experiment)
+
+    def try_once(self, experiment: Experiment) -> Measurement:
+        """Compiles and calls it. A refusal or a crash is as `measure` gives it, but a run has only its status."""
+        return self._run(Ask.TRY, experiment)
 
     def count(self, experiment: Experiment) -> dict[str, bool]:
         """Whether each kernel ran matrix instructions. Raises CountersUnavailable."""
@@ -149,11 +145,33 @@ class Worker:
                 was_shared |= answer["gpu_was_shared"]
             return ProbeResult(self.device(), values, was_shared)
 
+    def rest(self) -> int:
+        """Gives its GPU memory back, and returns the bytes that are then free."""
+        with self._lock:
+            try:
+                return int(self._ask(Request(Ask.REST)))
+            except WorkerLost as lost:
+                raise SetupProblem(f"The GPU worker gave no answer. {lost}", _ADVICE) from None
+
+    def sibling(self) -> Worker:
+        return Worker(self._module, self._run_seconds)
+
     def close(self) -> None:
         with self._lock:
             if self._process is not None:
                 self._process.kill()
             self._process = None
+
+    def _run(self, ask: Ask, experiment: Experiment) -> Measurement:
+        with self._lock:
+            device = self.device()
+            try:
+                measurement = Measurement.from_dict(self._ask_about(ask, experiment))
+            except WorkerLost as lost:
+                measurement = Measurement("crashed", device, stage=Stage.WORKER.value, reason=str(lost))
+            if self._process is None:
+                self._process = _Process(self._module)  # warms up while the learner reads about the crash
+            return measurement
 
     def _read_counters(self, ask: Ask, experiment: Experiment) -> dict[str, Any]:
         with self._lock:

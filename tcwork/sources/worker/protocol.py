@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 class Ask(StrEnum):
     DEVICE = auto()
     MEASURE = auto()
+    TRY = auto()  # compile and call it once, unchecked and untimed
     COUNT = auto()  # whether each kernel ran matrix instructions
     PROFILE = auto()  # the counters that explain the longest kernel's speed
     PROBE = auto()
-    REST = auto()  # give the GPU's memory back
+    REST = auto()  # give the GPU's memory back, and say how much is then free
 
 
 class Failure(StrEnum):

@@ -27,10 +27,11 @@ class Session(Protocol):
     device: Device
 
     def measure(self, experiment: Experiment) -> Measurement: ...
+    def try_once(self, experiment: Experiment) -> Measurement: ...
     def count(self, experiment: Experiment) -> dict[str, bool]: ...
     def profile(self, experiment: Experiment) -> dict[str, float]: ...
     def probe(self, probe: Probe) -> ProbeResult: ...
-    def rest(self) -> None: ...
+    def rest(self) -> int: ...
     def has_lost_context(self) -> bool: ...
 
 
@@ -72,8 +73,9 @@ def _dispatch(session: Session, request: Request) -> Reply:
     match request.ask:
         case Ask.DEVICE:
             return Reply(dataclasses.asdict(session.device))
-        case Ask.MEASURE:
-            measurement = session.measure(from_dict(request.subject))
+        case Ask.MEASURE | Ask.TRY:
+            run = session.measure if request.ask is Ask.MEASURE else session.try_once
+            measurement = run(from_dict(request.subject))
             return Reply(measurement.to_dict(), is_last=measurement.status == "crashed")
         case Ask.COUNT:
             return Reply(session.count(from_dict(request.subject)))
@@ -83,8 +85,7 @@ def _dispatch(session: Session, request: Request) -> Reply:
             result = session.probe(Probe(**request.subject))
             return Reply({"values": result.values, "gpu_was_shared": result.gpu_was_shared})
         case Ask.REST:
-            session.rest()
-            return Reply()
+            return Reply(session.rest())
 
 
 def _leave_on_hang_up(channel: Connection) -> NoReturn:

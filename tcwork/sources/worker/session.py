@@ -53,39 +53,14 @@ class GpuSession:
         self._last: tuple[Experiment, Job] | None = None
 
     def measure(self, experiment: Experiment) -> Measurement:
-        journal = Journal()
-        found: dict[str, Any]
-        try:
-            job = self._prepare(experiment, journal)
-            correct, error = check(job)
-            mistake = None if correct else job.explain()
-            timing = time_call(job.call, torch.cuda.synchronize, self._capture)
-            found = vars(timing) | {
-                "status": "ran",
-                "correct": correct,
-                "error": error,
-                "tolerance": job.tolerance,
-                "reason": mistake,
-                "resources": job.resources,
-                "compiled": job.compiled,
-                "matrix_opcodes": job.matrix_opcodes,
-                "gpu_was_shared": gpu_is_shared(),
-            }
-        except Exception as problem:
-            if fault := context_fault():
-                found = {"status": "crashed", "stage": Stage.EXECUTION, "reason": fault}
-            elif isinstance(problem, Refusal):
-                found = {"status": "refused", "stage": problem.stage, "reason": problem.reason}
-            elif isinstance(problem, torch.OutOfMemoryError):
-                found = {"status": "refused", "stage": Stage.ALLOCATION, "reason": str(problem)}
-            else:
-                raise
-        return dataclasses.replace(
-            Measurement(device=self.device, **found),
-            attempts=tuple(journal.attempts),
-            library_calls=tuple(journal.library_calls),
-            source_hash=source_hash(experiment),
-        )
+        return self._run(experiment, self._check_and_time)
+
+    def try_once(self, experiment: Experiment) -> Measurement:
+        def wait(_: Job) -> dict[str, Any]:
+            torch.cuda.synchronize()  # preparing has made the first call, whose fault would show here
+            return {}
+
+        return self._run(experiment, wait)
 
     @_reading_counters()
     def count(self, experiment: Experiment) -> dict[str, bool]:
@@ -148,12 +123,49 @@ class GpuSession:
         self._last = None
         gc.collect()
 
-    def rest(self) -> None:
-        """Gives back all the memory that the runs took."""
+    def rest(self) -> int:
+        """Gives back all the memory that the runs took, and returns the bytes that are then free."""
         self.forget()
         torch.cuda.empty_cache()
         if cupy := sys.modules.get("cupy"):
             cupy.get_default_memory_pool().free_all_blocks()
+        return int(torch.cuda.mem_get_info()[0])
+
+    def _run(self, experiment: Experiment, examine: Callable[[Job], dict[str, Any]]) -> Measurement:
+        journal = Journal()
+        found: dict[str, Any]
+        try:
+            found = {"status": "ran"} | examine(self._prepare(experiment, journal))
+        except Exception as problem:
+            if fault := context_fault():
+                found = {"status": "crashed", "stage": Stage.EXECUTION, "reason": fault}
+            elif isinstance(problem, Refusal):
+                found = {"status": "refused", "stage": problem.stage, "reason": problem.reason}
+            elif isinstance(problem, torch.OutOfMemoryError):
+                found = {"status": "refused", "stage": Stage.ALLOCATION, "reason": str(problem)}
+            else:
+                raise
+        return dataclasses.replace(
+            Measurement(device=self.device, **found),
+            attempts=tuple(journal.attempts),
+            library_calls=tuple(journal.library_calls),
+            source_hash=source_hash(experiment),
+        )
+
+    def _check_and_time(self, job: Job) -> dict[str, Any]:
+        correct, error = check(job)
+        mistake = None if correct else job.explain()
+        timing = time_call(job.call, torch.cuda.synchronize, self._capture)
+        return vars(timing) | {
+            "correct": correct,
+            "error": error,
+            "tolerance": job.tolerance,
+            "reason": mistake,
+            "resources": job.resources,
+            "compiled": job.compiled,
+            "matrix_opcodes": job.matrix_opcodes,
+            "gpu_was_shared": gpu_is_shared(),
+        }
 
     def _job_of(self, experiment: Experiment) -> Job | None:
         try:
@@ -178,13 +190,13 @@ class _WorkerSession(GpuSession):
 
     _frozen_modules = 0
 
-    def measure(self, experiment: Experiment) -> Measurement:
+    def _run(self, experiment: Experiment, examine: Callable[[Job], dict[str, Any]]) -> Measurement:
         # Collecting after each run frees its buffers, and must not scan all of torch or CuPy too.
         if len(sys.modules) != self._frozen_modules:
             self.forget()
             gc.freeze()
             self._frozen_modules = len(sys.modules)
-        return super().measure(experiment)
+        return super()._run(experiment, examine)
 
 
 def start_session() -> GpuSession:
