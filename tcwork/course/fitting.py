@@ -17,13 +17,14 @@ T = TypeVar("T")
 FULL_BATCH = tagger.BATCH
 _TUNING_SECONDS = 40  # within the worker's limit
 _BYTES_PER_IMAGE = 450 * 2**20  # of the network's training step, most of it attention's scores and the logits
+_BYTES_BESIDES = 700 * 2**20  # the weights, the optimizer's state, the tuner's copies and the libraries' kernels
 
 
 @cache
 def fit_batch() -> int:
     """Halves the network's batch until a step fits in the free memory, once, so that all its steps are alike."""
     free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    while tagger.BATCH > 1 and free < tagger.BATCH * _BYTES_PER_IMAGE:
+    while tagger.BATCH > 1 and free < _BYTES_BESIDES + tagger.BATCH * _BYTES_PER_IMAGE:
         tagger.BATCH //= 2
     return tagger.BATCH
 

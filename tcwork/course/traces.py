@@ -14,7 +14,7 @@ from tcwork.auditing.trace import NOTES
 from tcwork.auditing.tuning.report import Tuning
 from tcwork.model.errors import NoProfiler
 from tcwork.model.files import write_whole
-from tcwork.sources.choice import current_source, replay_source
+from tcwork.sources.choice import current_source, live_source, replay_source
 from tcwork.sources.machine import find_gpu
 from tcwork.sources.recording import SHIPPED
 from tcwork.sources.replay import Replay
@@ -29,6 +29,7 @@ def live_or_recorded(live: Callable[[], Report], recorded: Callable[[], Report])
         return recorded()
     from tcwork.course.fitting import unless_out_of_memory
 
+    live_source().worker.make_room()
     try:
         if (report := unless_out_of_memory(live)) is not None:
             return report

@@ -13,6 +13,7 @@ from tcwork.kinds.gemm.race import RACES
 from tcwork.sources.choice import replay_source
 from tcwork.sources.worker.client import RUN_SECONDS
 from tests.support.crowded_gpu import crowded_gpu
+from tests.support.lessons import PATHS
 
 SLOWER, FP64_PER_SECOND = 20, 0.2e12
 CALLS_BESIDES_THE_TIMED = 5  # the first, two for the check, and the warm-up
@@ -52,9 +53,37 @@ def test_a_probe_in_parts_is_one_request_each_and_shows_progress(fake_live, monk
     assert (len(reading.values), reading.gpu_was_shared, said[1]) == (13, True, "part 2 of 13")
 
 
+@pytest.mark.torch
+@pytest.mark.parametrize(("free_gib", "batch"), [(70, 16), (6, 8), (1.8, 2), (0.5, 1)])
+def test_the_networks_batch_leaves_room_for_its_weights_and_the_libraries(monkeypatch, free_gib, batch):
+    from tcwork.course import fitting, tagger
+
+    monkeypatch.setattr(tagger, "BATCH", fitting.FULL_BATCH)
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda: (free_gib * 2**30, 80 * 2**30))
+    assert fitting.fit_batch.__wrapped__() == batch
+
+
+def test_making_room_rests_a_running_worker_and_starts_none(fake_live, monkeypatch):
+    worker, rested = fake_live.worker, []
+    monkeypatch.setattr(worker, "rest", lambda: rested.append(True))
+    worker.close()
+    worker.make_room()
+    assert (rested, worker._process) == ([], None)
+    worker.measure(tc.Conv())
+    worker.make_room()
+    assert rested == [True]
+
+
+# These two also hold a CUDA context in the notebook's own process, which another lesson's kernel would not have.
+WITH_OWN_STEPS = [name for name in PATHS if name.startswith(("08", "10"))]
+SITTINGS = [[name for name in PATHS if name not in WITH_OWN_STEPS], *([name] for name in WITH_OWN_STEPS)]
+
+
 @pytest.mark.gpu
-def test_every_lesson_exercise_and_preset_runs_live_with_3_gib_free():
+@pytest.mark.parametrize("notebooks", SITTINGS, ids=lambda names: names[0][:2])
+def test_every_lesson_exercise_and_preset_runs_live_with_3_gib_free(notebooks):
+    command = [sys.executable, "-m", "tests.support.whole_course", *notebooks]
     with crowded_gpu(free_bytes=3 * 2**30):
-        done = subprocess.run([sys.executable, "-m", "tests.support.whole_course"], capture_output=True, text=True)
+        done = subprocess.run(command, capture_output=True, text=True)
     print(done.stdout)
     assert done.returncode == 0, done.stderr[-3000:]

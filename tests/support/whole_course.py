@@ -1,9 +1,10 @@
-"""Runs every lesson, solution and preset live, and fails if memory ran out or a recording had to stand in."""
+"""Runs the named notebooks and their solutions live, and fails if memory ran out or a recording had to stand in."""
 
+import sys
 import time
 
 import tcwork as tc
-from tcwork.course import traces
+from tcwork.course import progress, traces
 from tcwork.course.rehearsal import cells, run_cells
 from tcwork.sources.choice import live_source
 from tests.support.lessons import PATHS, solutions, tasks
@@ -26,15 +27,17 @@ def only_live(live, recorded):
 
 
 worker.measure, traces.live_or_recorded = watched, only_live
-for preset in tc.PRESETS:
-    tc.run(preset.experiment).fix()
-for name, notebook in PATHS.items():
-    start = time.monotonic()
+for name in sys.argv[1:]:
+    notebook, start = PATHS[name], time.monotonic()
+    if name == "playground.ipynb":
+        for preset in tc.PRESETS:
+            tc.run(preset.experiment).fix()
     answers = [
         code if code.startswith("%%") else f"{tasks(notebook)[exercise]}\n{code}"
         for exercise, code in solutions(notebook).items()
     ]
-    values = run_cells([*cells(notebook, "code"), *answers])
-    problems += [mark for mark in values[len(values) - len(answers) :] if not mark]
+    run_cells([*cells(notebook, "code"), *answers])
+    problems += [f"{exercise} is not solved" for exercise in solutions(notebook) if exercise not in progress.solved()]
     print(f"{name}: {time.monotonic() - start:.0f} s, {len(problems)} problems so far", flush=True)
-assert problems == []
+assert problems == [], problems
+worker.close()

@@ -153,6 +153,12 @@ class Worker:
             except WorkerLost as lost:
                 raise SetupProblem(f"The GPU worker gave no answer. {lost}", _ADVICE) from None
 
+    def make_room(self) -> None:
+        """For work in the notebook's own process. A worker that is not running is not started."""
+        with self._lock:
+            if self._process is not None and self._process.device is not None and self._process.popen.poll() is None:
+                self.rest()
+
     def sibling(self) -> Worker:
         return Worker(self._module, self._run_seconds)
 
