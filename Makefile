@@ -8,6 +8,7 @@ lab:  ## Open the workbook. ARGS go to JupyterLab.
 	@$(BIN)/tcwork lab $(ARGS)
 
 test: dev  ## The tests, then the notebooks against their stored outputs.
+	$(BIN)/python -m compileall -q tcwork  # where Python writes no bytecode, each kernel and worker would compile it again
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
 	TCWORK_MODE=replay TCWORK_COUNTERS=auto $(BIN)/pytest --nbval --nbval-current-env -n 2 --dist loadscope notebooks
 
