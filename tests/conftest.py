@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 from functools import cache
@@ -39,9 +40,16 @@ def lacking(need):
     return None
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    # Last, since tuning scans the heap, which is slow once it holds every recorded result.
-    items.sort(key=lambda item: "recorded" in getattr(item, "fixturenames", ()))
+    for item in items:
+        if "recorded" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.xdist_group("recorded"))  # so that one process decodes and diagnoses them
+
+
+def pytest_collection_finish():
+    if OUTER_MODE != "live":
+        gc.freeze()  # each tuning scans the heap, most of which is now imported libraries
 
 
 def pytest_runtest_setup(item):
@@ -85,7 +93,10 @@ def recorded():
         patch.setenv("TCWORK_MODE", "replay")
         for variable in ("TCWORK_COUNTERS", "TCWORK_RECORDING"):
             patch.delenv(variable, raising=False)
-        return [tc.run(experiment) for experiment in replay_source().recording.experiments()]
+        results = [tc.run(experiment) for experiment in replay_source().recording.experiments()]
+    gc.collect()
+    gc.freeze()
+    return results
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import io
 import json
 from collections.abc import Sequence
@@ -32,6 +33,7 @@ def run_cells(sources: Sequence[str]) -> list[Any]:
         return [_run(shell, cell) for cell in sources]
     finally:
         shell.restore_sys_module_state()
+        atexit.unregister(shell.atexit_operations)  # which would keep the cells' variables alive, and slow the exit
 
 
 def _run(shell: InteractiveShell, cell: str) -> Any:

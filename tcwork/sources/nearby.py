@@ -27,7 +27,7 @@ def nearest(recording: Recording, experiment: Experiment) -> Iterator[Experiment
         return (len(menus), len(changes), _size_distance(kind, fields, changes)) if changes else None
 
     entries = recording.settings(kind.kind)
-    any_size = {setting for setting in frozenset().union(*entries) if setting.partition("=")[0] in _sizes(kind)}
+    any_size = {setting for setting in recording.every_setting(kind.kind) if setting.partition("=")[0] in _sizes(kind)}
     return _closest_first(recording, kind, fields, entries, _as_settings(fields) | any_size, distance)
 
 
@@ -57,7 +57,7 @@ def size_steps(recording: Recording, experiment: Experiment) -> dict[str, list[i
     """For each size, its declared steps that are recorded at all, and any other value recorded with these settings."""
     kind, fields = type(experiment), experiment.fields()
     entries, ours = recording.settings(kind.kind), _as_settings(experiment.to_dict()) - {f"kind={kind.kind}"}
-    held = frozenset().union(*entries) | _as_settings(kind.defaults())
+    held = recording.every_setting(kind.kind) | _as_settings(kind.defaults())
     steps = {name: {fields[name]} for name in _sizes(kind)}
     for name, values in steps.items():
         values.update(step for step in kind.specs()[name].steps if f"{name}={step}" in held)

@@ -49,6 +49,7 @@ class Recording:
         self._shared: dict[str, Any] = {}  # names, reasons and call lists recur, so each is stored once
         self._probes: dict[str, dict[str, Any]] = {}
         self._settings_by_kind: dict[str, list[frozenset[str]]] = {}
+        self._every_setting_by_kind: dict[str, frozenset[str]] = {}
 
     @classmethod
     def load(cls, path: Path) -> Recording:
@@ -88,6 +89,12 @@ class Recording:
             self._settings_by_kind[kind] = [frozenset(each[1:]) for each in words if each[0] == kind]
         return self._settings_by_kind[kind]
 
+    def every_setting(self, kind: str) -> frozenset[str]:
+        """The union of `settings`."""
+        if kind not in self._every_setting_by_kind:
+            self._every_setting_by_kind[kind] = frozenset().union(*self.settings(kind))
+        return self._every_setting_by_kind[kind]
+
     def add(self, experiment: Experiment, measurement: Measurement) -> None:
         entry = measurement.to_dict()
         entry["kernels"] = [[self._share(kernel.pop("name")), *kernel.values()] for kernel in entry["kernels"]]
@@ -101,6 +108,7 @@ class Recording:
             entry[name] = entry[name] or None
         self._rows[_name(experiment.to_dict())] = _row(entry)
         self._settings_by_kind.clear()
+        self._every_setting_by_kind.clear()
 
     def get(self, experiment: Experiment) -> Measurement | None:
         """None if it was not recorded, or was recorded from another version of our kernel."""
