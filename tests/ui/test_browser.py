@@ -293,3 +293,4 @@ def test_after_a_restart_a_box_and_a_prediction_say_that_they_no_longer_respond(
     page.locator("[data-command='notebook:restart-kernel']:visible").first.click()
     page.locator(".jp-Dialog").get_by_role("button", name="Confirm Kernel Restart").click()
     page.wait_for_function(f"{notices}.every(Boolean)")
+    page.locator(".jp-StatusBar-TextItem", has_text="| Idle").wait_for()  # the server cannot stop in mid-restart

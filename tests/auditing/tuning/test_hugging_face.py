@@ -56,8 +56,10 @@ def test_the_vocabulary_is_resized():
 def test_the_lora_rank_is_raised():
     clock, tokens, lora_config = Clock(), torch.randint(512, (32, 128)), LoraConfig(r=7, target_modules=["q_proj"])
     llm = get_peft_model(language_model(), lora_config, autocast_adapter_dtype=False)
+    adapted = llm.get_submodule("base_model.model.model.layers.0.self_attn.q_proj")  # bf16 is slow on a CPU
     with torch.no_grad():
-        (suggestion,) = tune(lambda: (clock.spend(20), llm(tokens).logits)[1], clock).suggestions
+        hidden = llm.get_input_embeddings()(tokens)
+        (suggestion,) = tune(lambda: (clock.spend(20), adapted(hidden))[1], clock).suggestions
     exec(suggestion.line, {"lora_config": lora_config})
     assert get_peft_model(language_model(), lora_config).get_nb_trainable_parameters()[0] == 2 * 8 * 256
 
