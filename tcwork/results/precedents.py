@@ -19,11 +19,17 @@ if TYPE_CHECKING:
 _SHOWN = 3
 _MOST_READ = 300  # this keeps the answer under 0.3 s
 _WIDEST_ALIGNMENT = 16
+_FEWEST_TO_GO_BY = 5000  # in a quick recording, the nearest runs give the wrong outcome one time in twenty
 
 
 class Precedents:
     def __init__(self, missing: Result, recording: Recording, run: Callable[[Experiment], Result]) -> None:
         self._missing, self._recording, self._run = missing, recording, cache(run)
+
+    @property
+    def are_dense(self) -> bool:
+        """Whether comparable runs lie close enough to predict an outcome."""
+        return len(self._recording) >= _FEWEST_TO_GO_BY
 
     @cached_property
     def nearest(self) -> list[Result]:

@@ -20,6 +20,7 @@ from tcwork.model.measurement import Device, Measurement, Status
 from tcwork.results.fix import Fix, FixSearch
 from tcwork.results.precedents import Precedents
 from tcwork.sources.choice import Source, replay_source
+from tcwork.sources.recording import SHIPPED
 from tcwork.sources.replay import Replay, RulesOnly
 
 
@@ -189,12 +190,12 @@ class Result:
     @cached_property
     def _comparable(self) -> list[Result]:
         expected = partial(expected_findings, device=self.device)
-        return self._precedents.comparable(expected) if self._precedents else []
+        return self._precedents.comparable(expected) if self._precedents and self._precedents.are_dense else []
 
     @cached_property
     def _alike_on_the_recorded_gpu(self) -> list[Result]:
-        """For a GPU without a recording: the same or comparable runs, if the rules expect the same of both GPUs."""
-        twin = run_on(self.experiment, replay_source())
+        """For a GPU with few recorded runs or none: the same or comparable runs, if the rules expect the same."""
+        twin = run_on(self.experiment, replay_source(SHIPPED))
         ours, theirs = self.findings, expected_findings(self.experiment, twin.device)
         if [finding.id for finding in ours] != [finding.id for finding in theirs]:
             return []

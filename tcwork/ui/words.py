@@ -144,7 +144,7 @@ def outcome(result: Result) -> str:
 
 def expectation(result: Result) -> str:
     """For a choice that was not recorded. The rules name the cause, and recorded runs like it give the outcome."""
-    if not result.nearest:  # nothing of this kind is recorded for this GPU
+    if not (result.nearest and result._precedents and result._precedents.are_dense):
         return _expected_by_the_rules(result)
     outcomes, surprises = dict.fromkeys(map(_what_happens, result._comparable)), unforeseen(result)
     if len(outcomes) == 1 and not surprises:

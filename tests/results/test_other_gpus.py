@@ -8,15 +8,17 @@ import pytest
 
 import tcwork as tc
 from tcwork.commands.cli import main
+from tcwork.commands.record import quick_experiments
 from tcwork.course import check, predict, show
 from tcwork.course.lessons import all_exercises, all_lessons
 from tcwork.course.rehearsal import cells
 from tcwork.kinds.conv.presets import INT8, INT8X32
 from tcwork.model import gpus
 from tcwork.model.measurement import Kernel, Measurement
-from tcwork.results.result import expected_findings
+from tcwork.results.result import expected_findings, run_on
 from tcwork.sources.choice import imposed, replay_source
 from tcwork.sources.recording import Recording
+from tcwork.sources.replay import Replay, RulesOnly
 from tcwork.ui import words
 from tcwork.ui.terminal import result_report
 from tests.support.lessons import PATHS
@@ -149,15 +151,20 @@ def test_a_lessons_ending_takes_a_gpu_that_has_no_row_in_the_table(name):
     assert gpus.device_named(name).arch in show.on_your_gpu("03", name).answer.value
 
 
-def test_the_rules_never_promise_an_h200_the_opposite_of_what_the_h100_did(recorded):
-    told = 0
-    for truth in random.Random(0).sample(recorded, 1500):
-        said = words.expectation(tc.run(truth.experiment, gpu="H200"))
-        if "cannot tell" not in said:
+@pytest.mark.parametrize("has_quick_recording", [False, True])
+def test_an_h200_is_never_promised_the_opposite_of_what_the_h100_did(recorded, tmp_path, has_quick_recording):
+    h200, told = gpus.device_named("H200"), 0
+    quick = Recording(h200, "2026-01-01", tmp_path / "quick.json")
+    for experiment in quick_experiments():
+        quick.add(experiment, tc.run(experiment).measurement)
+    source = Replay(quick) if has_quick_recording else RulesOnly(h200)
+    for truth in random.Random(0).sample(recorded, 600):
+        result = run_on(truth.experiment, source)
+        if not result.source and "cannot tell" not in (said := words.expectation(result)):
             told += 1
             assert "or else" in said or ("it is refused" in said) == (truth.status != "ran"), (truth, said)
             assert "wrong numbers" in said or truth.correct is not False, (truth, said)
-    assert told > 1000
+    assert told > 400
 
 
 def test_a_math_type_that_converts_is_not_said_to_miss_voltas_tensor_cores():
