@@ -52,8 +52,7 @@ def test_the_main_menus_are_planned_and_recorded_at_each_real_layer_and_each_off
     for channels in tc.Conv.specs()["c"].steps:
         assert tc.Conv(c=channels, layout="NCHW", dtype="fp32", math="FMA_MATH").key in planned
 
-    never_answers = tc.GraphMatmul(engine=2, dtype="fp32", n=1)
-    assert [each for each in planned.values() if not recording.get(each)] == [never_answers]
+    assert [each for each in planned.values() if not recording.get(each)] == []
 
 
 def test_the_shipped_recordings_leave_room_for_more_gpus():
