@@ -111,7 +111,7 @@ def _field_help() -> str:
         experiment_type = kind.experiment
         lines.append(f"\n{kind.name} fields, with their defaults:")
         for name, spec in experiment_type.specs().items():
-            options = f" [{', '.join(map(str, spec.options))}]" if spec.control == "choice" else ""
+            options = f" [{', '.join(map(str, spec.every_option))}]" if spec.control == "choice" else ""
             lines.append(f"  {f'{name}={experiment_type.defaults()[name]}':25} {spec.help}{options}")
     return "\n".join(lines)
 

@@ -5,14 +5,17 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from abc import ABCMeta, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from tcwork.model.errors import BadInput
 from tcwork.model.fields import Spec, Value, parse_pairs
 from tcwork.model.spelling import suggestion
+
+if TYPE_CHECKING:
+    from tcwork.model.measurement import Device
 
 Key = frozenset[tuple[str, Value]]
 E = TypeVar("E", bound="Experiment")
@@ -54,6 +57,10 @@ class Experiment(metaclass=_AsTyped):
 
     def _validate(self) -> None:
         """Reject combinations that cannot even be put to the library."""
+
+    def _for_gpu(self, device: Callable[[], Device]) -> Self:
+        """With a choice made for any setting that leaves it to the GPU. Asking for `device` may start the worker."""
+        return self
 
     @classmethod
     @cache
@@ -177,7 +184,7 @@ def experiment_class(cls: type[E]) -> type[E]:
     described = []
     for name, spec in cls.specs().items():
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=cls.defaults()[name]))
-        options = f" One of {', '.join(map(str, spec.options))}." if spec.control == "choice" else ""
+        options = f" One of {', '.join(map(str, spec.every_option))}." if spec.control == "choice" else ""
         described.append(f"    {name}: {spec.help}.{options}")
     cls.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     text = '    text: Any of the fields as one string, such as "k=64". A bare "512x256x64" gives m, n and k.'

@@ -36,11 +36,16 @@ class Spec:
     read: Callable[[object], Value | None]  # None: not acceptable
     allowed: str
     options: tuple[Value, ...] = ()
+    unlisted: tuple[Value, ...] = ()  # accepted too, but left out of the menus and the recordings
     captions: tuple[str, ...] = ()  # of the options, in a menu
     steps: Sequence[int] = ()  # the sizes to record
     when: Condition | None = None  # the field has no effect unless this holds
     grid: Grid = Grid.KEEP
     hint: Callable[[object], str] = lambda _: ""  # what a rejected value may have meant
+
+    @property
+    def every_option(self) -> tuple[Value, ...]:
+        return self.options + self.unlisted
 
     def parse(self, name: str, value: object) -> Value:
         parsed = self.read(value)
@@ -125,6 +130,7 @@ def choice(
     *,
     when: Condition | None = None,
     any_index: bool = False,
+    unlisted: tuple[str, ...] = (),
     grid: Grid = Grid.VARY,
     hint: Callable[[object], str | None] = lambda _: None,
 ) -> Any:
@@ -149,14 +155,16 @@ def choice(
         aliases = " ".join(spellings.values()).split()
         return suggestion(value, [*aliases, *spellings]) if special is None else special
 
+    listed = {name: others for name, others in spellings.items() if name not in unlisted}
     spec = Spec(
         control="choice",
         label=label,
         help=help,
         read=read,
         allowed="one of " + ", ".join(spellings) + (" or a larger index" if any_index else ""),
-        options=tuple(map(as_value, spellings)),
-        captions=tuple(f"{name} {others}".strip() if name.isdigit() else name for name, others in spellings.items()),
+        options=tuple(map(as_value, listed)),
+        unlisted=tuple(map(as_value, unlisted)),
+        captions=tuple(f"{name} {others}".strip() if name.isdigit() else name for name, others in listed.items()),
         when=when,
         grid=grid,
         hint=hint_for,

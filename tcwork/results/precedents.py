@@ -28,8 +28,10 @@ class Precedents:
 
     @property
     def are_dense(self) -> bool:
-        """Whether comparable runs lie close enough to predict an outcome."""
-        return len(self._recording) >= _FEWEST_TO_GO_BY
+        """Whether comparable runs lie close enough to predict an outcome. None does for an unlisted option."""
+        specs, fields = self._missing.experiment.specs(), self._missing.experiment.active_fields()
+        is_unlisted = any(value in specs[name].unlisted for name, value in fields.items())
+        return len(self._recording) >= _FEWEST_TO_GO_BY and not is_unlisted
 
     @cached_property
     def nearest(self) -> list[Result]:

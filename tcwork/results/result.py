@@ -218,6 +218,7 @@ def stages(experiment: Experiment, source: Source) -> Iterator[Result]:
     """The timed result first, then the same with stronger evidence."""
     if not isinstance(experiment, Experiment):
         raise BadInput(f"Expected an experiment, such as tcwork.Conv(); got {experiment!r}.")
+    experiment = experiment._for_gpu(source.device)
     return (Result(experiment, measurement, source) for measurement in source.stages(experiment))
 
 

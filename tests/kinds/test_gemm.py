@@ -8,18 +8,19 @@ import pytest
 import tcwork as tc
 from tcwork.cuda.compiler import compile_cubin, disassemble, matrix_opcodes_in
 from tcwork.kinds import program_for
-from tcwork.kinds.gemm.experiment import BEST, OUR_RUNGS, RUNGS
+from tcwork.kinds.gemm.experiment import BEST, EVERY_RUNG, OUR_RUNGS, RUNGS
 from tcwork.kinds.gemm.kernel import rung_code, rung_source
-from tcwork.sources.choice import imposed, live_source
+from tcwork.kinds.gemm.tiling import TILES
+from tcwork.sources.choice import imposed, live_source, replay_source
 from tcwork.sources.live import Live
 from tests.support.older_gpu import OlderGpu
 
 OPCODES = {"simt": [], "wmma": ["HMMA"], "mma": ["HMMA"], "wgmma": ["HGMMA"]}
 TARGETS = [
     (rung, f"sm_{major}{minor}")
-    for rung in OUR_RUNGS
+    for rung in EVERY_RUNG
     for major, minor in ((7, 5), (8, 6), (9, 0))
-    if RUNGS[rung].runs_on((major, minor))
+    if rung != "cublas" and EVERY_RUNG[rung].runs_on((major, minor))
 ]
 PORTABLE = [rung for rung in OUR_RUNGS if RUNGS[rung].family in ("wmma", "mma")]
 
@@ -29,9 +30,11 @@ PORTABLE = [rung for rung in OUR_RUNGS if RUNGS[rung].family in ("wmma", "mma")]
 def test_a_rung_compiles_to_its_instructions_and_spills_nothing(rung, arch):
     code = rung_code(tc.Gemm(rung=rung))
     sass = disassemble(compile_cubin(code.source, code.arch or arch))
-    assert [opcode.split(".")[0] for opcode in matrix_opcodes_in(sass)] == OPCODES[RUNGS[rung].family]
+    family, least_sm = EVERY_RUNG[rung].family, EVERY_RUNG[rung].least_sm
+    widths = len({bn for _, bn in TILES}) if rung == "tiles" else 1
+    assert [opcode.split(".")[0] for opcode in matrix_opcodes_in(sass)] == widths * OPCODES[family]
     assert re.findall(r"\b(?:STL|LDL)\b", sass) == []
-    assert ("LDGSTS" in sass, "UTMALDG" in sass) == (RUNGS[rung].least_sm == 80, RUNGS[rung].family == "wgmma")
+    assert ("LDGSTS" in sass, "UTMALDG" in sass) == (least_sm == 80, family == "wgmma")
     # Where the compiler doubts the registers, it waits after every wgmma, and a tenth of the speed goes.
     assert len(re.findall("HGMMA.*gsb0", sass)) * 4 == sass.count("HGMMA")
 
@@ -48,6 +51,21 @@ def test_a_family_names_its_fastest_recorded_rung():
         times = {rung: tc.run(tc.Gemm(rung=rung)).gpu_us for rung in RUNGS if RUNGS[rung].family == family}
         assert tc.Gemm(rung=family.upper()).rung == best
         assert times[best] <= 1.01 * min(times.values())
+
+
+def test_best_is_the_fastest_rung_at_every_recorded_shape():
+    recording = replay_source().recording
+    for gemm in recording.experiments():
+        if isinstance(gemm, tc.Gemm) and gemm.rung != "cublas":
+            assert tc.run(gemm.replace(rung="best")).gpu_us <= 1.02 * recording.get(gemm).gpu_us, gemm
+
+
+@pytest.mark.parametrize(
+    ("gpu", "rung"), [("H100", "async-store"), ("V100", "padded"), ("A100", "swizzled"), ("RTX 5090", "swizzled")]
+)
+def test_best_is_a_rung_that_the_gpu_can_run(gpu, rung):
+    result = tc.run(tc.Gemm(rung="Best"), gpu=gpu)
+    assert (result.experiment.rung, result.findings) == (rung, ())
 
 
 @pytest.mark.parametrize(("name", "rung", "offered"), [("T4", "wmma", "padded"), ("RTX 5090", "wgmma", "swizzled")])
@@ -70,12 +88,14 @@ def test_the_cost_of_padding_is_shown_and_counters_are_withheld_when_off(monkeyp
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rung", RUNGS)
+@pytest.mark.parametrize("rung", EVERY_RUNG)
 def test_a_rung_is_right_on_awkward_shapes(rung):
     worker = live_source().worker
-    if not RUNGS[rung].runs_on(worker.device().capability):
-        pytest.skip(f"it needs {RUNGS[rung].needs}")
-    for m, n, k in [(1, 1, 1), (256, 768, 64), (257, 130, 129), (2304, 4400, 200), (4864, 1280, 448)]:
+    if not EVERY_RUNG[rung].runs_on(worker.device().capability):
+        pytest.skip(f"it needs {EVERY_RUNG[rung].needs}")
+    shapes = [(1, 1, 1), (256, 768, 64), (257, 130, 129), (2304, 4400, 200), (4864, 1280, 448)]
+    one_for_each_other_tile = [(1000, 1000, 1000), (1500, 1500, 520)] if rung == "tiles" else []
+    for m, n, k in shapes + one_for_each_other_tile:
         measured = worker.measure(tc.Gemm(rung=rung, m=m, n=n, k=k))
         assert measured.correct, (m, n, k, measured.reason, measured.error)
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from tcwork.model.experiment import Experiment, experiment_class, matmul_memory, require_32_bit_indices, round_up
 from tcwork.model.fields import choice, size
+from tcwork.model.measurement import Device
 
 
 class Rung(NamedTuple):
@@ -39,9 +41,20 @@ RUNGS = {
     "cluster": Rung("Clusters that share their loads", "wgmma", (256, 256, 64), 90),
     "cublas": Rung("cuBLAS, through PyTorch", "cublas", (1, 1, 1), 60),
 }
+# No GPU has run these, so no menu, fix, lesson or benchmark leads to them. The TMA needs rows of 16-byte multiples.
+UNMEASURED_RUNGS = {
+    "edges": Rung("The TMA handles the edges", "wgmma", (1, 8, 8), 90),
+    "tiles": Rung("A tile chosen for the shape", "wgmma", (1, 8, 8), 90),
+}
+EVERY_RUNG = RUNGS | UNMEASURED_RUNGS
 BEST = {"wmma": "pipelined", "mma": "swizzled", "wgmma": "async-store"}  # by family; each is another name for its rung
 OUR_RUNGS = [rung for rung in RUNGS if rung != "cublas"]
 _SIZES = (256, 1024, 4096, 4097, 8192)
+_SPELLINGS = dict.fromkeys([*EVERY_RUNG, "best"], "") | {rung: family for family, rung in BEST.items()}
+
+
+def best_rung(capability: tuple[int, int]) -> str:
+    return next(name for name in ("async-store", "swizzled", "padded", "plain") if RUNGS[name].runs_on(capability))
 
 
 @experiment_class
@@ -54,8 +67,9 @@ class Gemm(Experiment):
     rung: str = choice(
         "cublas",
         "Rung",
-        "wmma, mma and wgmma name the best rung of each family",
-        dict.fromkeys(RUNGS, "") | {rung: family for family, rung in BEST.items()} | {BEST["mma"]: "mma mma.sync"},
+        "wmma, mma and wgmma name the best rung of each family, and best names the best for the GPU",
+        _SPELLINGS | {BEST["mma"]: "mma mma.sync"},
+        unlisted=(*UNMEASURED_RUNGS, "best"),
     )
     m: int = size(4096, "M", "Rows of A", steps=_SIZES, most=16 * 65535)  # CUDA's limit on the height of a grid
     n: int = size(4096, "N", "Columns of B", steps=_SIZES)
@@ -64,13 +78,17 @@ class Gemm(Experiment):
     def _validate(self) -> None:
         require_32_bit_indices((self.m, self.n, self.k), self.padded_sizes)
 
+    def _for_gpu(self, device: Callable[[], Device]) -> Self:
+        return self.replace(rung=best_rung(device().capability)) if self.rung == "best" else self
+
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"dtype": "fp16"}
 
     @property
     def padded_sizes(self) -> tuple[int, int, int]:
         """M, N and K, rounded up to the multiples that the rung needs."""
-        m, n, k = map(round_up, (self.m, self.n, self.k), RUNGS[self.rung].multiples)
+        rung = BEST["wgmma"] if self.rung == "best" else self.rung  # until a run says which GPU it is for
+        m, n, k = map(round_up, (self.m, self.n, self.k), EVERY_RUNG[rung].multiples)
         return m, n, k
 
     @property

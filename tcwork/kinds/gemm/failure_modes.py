@@ -6,7 +6,7 @@ from tcwork.diagnosis.build_modes import HAS_TCGEN05, IN_THE_USERS_BUILD
 from tcwork.diagnosis.failure_mode import change, sign
 from tcwork.diagnosis.observation import Fact, Observation
 from tcwork.diagnosis.rules import Diagnosis, failure_mode
-from tcwork.kinds.gemm.experiment import RUNGS, Gemm
+from tcwork.kinds.gemm.experiment import EVERY_RUNG, RUNGS, UNMEASURED_RUNGS, Gemm, best_rung
 from tcwork.kinds.matmul.shape_modes import library_skips_small_work, too_small, unaligned_size
 from tcwork.model import gpus
 from tcwork.model.gpus import HOPPER
@@ -49,11 +49,11 @@ class GemmObservation(Observation):
 )
 def starved_kernel(seen: GemmObservation) -> Diagnosis:
     capability = seen.device.capability
-    if seen.rung == "cublas" or not RUNGS[seen.rung].runs_on(capability):
+    if seen.rung in ("cublas", *UNMEASURED_RUNGS) or not RUNGS[seen.rung].runs_on(capability):
         return None
     if not seen.may_have_run or not gpus.has_tensor_cores(seen.device):
         return None
-    best = _best_rung(capability)
+    best = best_rung(capability)
     if seen.rung == best and capability[0] == 10:
         return "`mma.sync` cannot reach this GPU's full rate, which takes `tcgen05`. No rung uses that.", [_TO_CUBLAS]
     if seen.rung == best or seen.rung not in _BOTTLENECKS:
@@ -62,10 +62,6 @@ def starved_kernel(seen: GemmObservation) -> Diagnosis:
     # At some shapes the rung above gains nothing, and the climb must not end there.
     higher = [name for name in dict.fromkeys([above, best]) if RUNGS[name].runs_on(capability)]
     return detail, [*(change(is_trade=True, rung=name) for name in higher), _TO_CUBLAS]
-
-
-def _best_rung(capability: tuple[int, int]) -> str:
-    return next(name for name in ("async-store", "swizzled", "padded", "plain") if RUNGS[name].runs_on(capability))
 
 
 def _shape_does_not_suit(seen: GemmObservation) -> Diagnosis:
@@ -122,10 +118,10 @@ def _shape_does_not_suit(seen: GemmObservation) -> Diagnosis:
     ],
 )
 def instruction_unsupported(seen: GemmObservation) -> Diagnosis:
-    rung, capability = RUNGS[seen.rung], seen.device.capability
+    rung, capability = EVERY_RUNG[seen.rung], seen.device.capability
     if rung.runs_on(capability) or not seen.may_be_refused:
         return None
-    return f"This rung needs {rung.needs}, and the GPU is {seen.device.arch}.", [change(rung=_best_rung(capability))]
+    return f"This rung needs {rung.needs}, and the GPU is {seen.device.arch}.", [change(rung=best_rung(capability))]
 
 
 @unaligned_size.also(GemmObservation)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 from dataclasses import replace
 
-from tcwork.cuda.program import Program, header_search, nvrtc_call, random_tensor, torch_program, zeros
-from tcwork.kinds.gemm.experiment import RUNGS, Gemm
+from tcwork.cuda.program import Program, header_search, indent, nvrtc_call, random_tensor, torch_program, zeros
+from tcwork.kinds.gemm.experiment import EVERY_RUNG, Gemm
 from tcwork.kinds.gemm.kernel import rung_kernel, rung_source
+from tcwork.kinds.gemm.tiling import TILES, cycles_for_each_step
 
-_PERSISTENT = ("persistent", "async-store", "cluster")
-_STORING_BY_TMA = ("async-store", "cluster")
+_STORING_BY_TMA = ("async-store", "cluster", "edges", "tiles")
+_PERSISTENT = ("persistent", *_STORING_BY_TMA)
 _IMPORTS = ["import os", "import sys", "import tempfile", "from pathlib import Path", ""]
 _IMPORTS += ["import cupy as cp", "import numpy as np", "import torch"]
 _TENSOR_MAP = '''
@@ -57,7 +59,7 @@ def gemm_program(gemm: Gemm) -> Program:
 
 
 def _opening(rung: str) -> str:
-    is_hopper = RUNGS[rung].family == "wgmma"
+    is_hopper = EVERY_RUNG[rung].family == "wgmma"
     arch = '"sm_90a"' if is_hopper else '"sm_{}{}".format(*torch.cuda.get_device_capability())'
     lines = [*_IMPORTS, *(["from cuda.bindings import driver"] if is_hopper else [])]
     lines += ["", f'SOURCE = r"""\n{rung_source(rung)}"""', "", "", header_search(), "", nvrtc_call()]
@@ -68,26 +70,51 @@ def _opening(rung: str) -> str:
         'with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as cubin:',
         f"    cubin.write(compile_to_cubin(SOURCE, {arch}, includes))",
         "    module = cp.RawModule(path=cubin.name)",
-        f'    kernel = module.get_function("{rung_kernel(rung)}")',
-        '    bm, bn, threads, shared_bytes = cp.ndarray(4, np.int32, module.get_global("geometry")).tolist()',
-        "    kernel.max_dynamic_shared_size_bytes = shared_bytes",
+        *indent(_loading(rung) if rung != "tiles" else _loading_each_tile()),
     ]
     return "\n".join(lines)
 
 
+def _loading(rung: str) -> list[str]:
+    return [
+        f'kernel = module.get_function("{rung_kernel(rung)}")',
+        'bm, bn, threads, shared_bytes = cp.ndarray(4, np.int32, module.get_global("geometry")).tolist()',
+        "kernel.max_dynamic_shared_size_bytes = shared_bytes",
+    ]
+
+
+def _loading_each_tile() -> list[str]:
+    name = rung_kernel("tiles")
+    return [f'kernels = {{(bm, bn): module.get_function(f"{name}_{{bm}}x{{bn}}") for bm, bn in {TILES}}}']
+
+
+def _choosing_the_tile() -> list[str]:
+    return [
+        "",
+        inspect.getsource(cycles_for_each_step),
+        "",
+        "multiprocessors = torch.cuda.get_device_properties().multi_processor_count",
+        "bm, bn = min(kernels, key=lambda tile: cycles_for_each_step(tile, m, n, multiprocessors))",
+        '_, _, threads, shared_bytes = cp.ndarray(4, np.int32, module.get_global(f"geometry_{bm}x{bn}")).tolist()',
+        "kernel = kernels[bm, bn]",
+        "kernel.max_dynamic_shared_size_bytes = shared_bytes",
+    ]
+
+
 def _launch(rung: str, a: str, b: str) -> list[str]:
-    lines = []
+    lines = _choosing_the_tile() if rung == "tiles" else []
     if rung in _PERSISTENT:
+        tiles = "-(-m // bm) * -(-n // bn)" if EVERY_RUNG[rung].multiples[0] == 1 else "m // bm * (n // bn)"
         lines += [
             "# The fewest pairs of blocks that finish in as many rounds as all the SMs would.",
-            "tiles, units = m // bm * (n // bn), torch.cuda.get_device_properties().multi_processor_count // 2 * 2",
+            f"tiles, units = {tiles}, torch.cuda.get_device_properties().multi_processor_count // 2 * 2",
             "rounds = -(-tiles // units)",
             "grid = (-(-tiles // (2 * rounds)) * 2,)",
         ]
     else:
         lines.append("grid = n // bn, m // bm")
     pointers = [f"np.uint64({name}.data_ptr())" for name in (a, b, "c")]
-    if RUNGS[rung].family == "wgmma":
+    if EVERY_RUNG[rung].family == "wgmma":
         pointers[:2] = f"tensor_map({a}, bm)", f"tensor_map({b}, {'bn // 2' if rung == 'cluster' else 'bn'})"
     if rung in _STORING_BY_TMA:
         pointers[2] = "tensor_map(c, 64)"
