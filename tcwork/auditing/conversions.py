@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tcwork.kinds.matmul.operators import MATMULS
+from tcwork.kinds.matmul.scaling import COSTLY_SCALING, COSTLY_WIDENING
 from tcwork.kinds.operators import Facts
 from tcwork.model.operator_call import OperatorCall, TensorArgument
 
@@ -18,8 +19,6 @@ _CONVERTS = re.compile(
 )
 _EIGHT_BIT_MATMULS = ("_int_mm", "_scaled_mm", "_scaled_mm_v2")
 _LONGEST_RUN = 32  # operators, for both operands
-# Of the matmul's time. Scaling buys faster math, and widening does not.
-_COSTLY_SCALING, _COSTLY_WIDENING = 0.5, 0.2
 
 
 class Conversions(NamedTuple):
@@ -32,7 +31,7 @@ def costly_conversions(gpu_us: Mapping[OperatorCall, float]) -> Iterator[Convers
     """`gpu_us` has each call's kernel time, in the order in which they ran."""
     calls = list(gpu_us)
     for label, find, widens in (("scaling to 8 bits", _scaling, False), ("widening 8-bit weights", _widening, True)):
-        costly = _COSTLY_WIDENING if widens else _COSTLY_SCALING
+        costly = COSTLY_WIDENING if widens else COSTLY_SCALING
         converting: list[OperatorCall] = []
         matmuls: list[OperatorCall] = []
         for index, call in enumerate(calls):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property
-from itertools import islice
+from itertools import chain, islice
 from math import gcd
 from typing import TYPE_CHECKING
 
@@ -29,9 +29,16 @@ class Precedents:
     @property
     def are_dense(self) -> bool:
         """Whether comparable runs lie close enough to predict an outcome. None does for an unlisted option."""
-        specs, fields = self._missing.experiment.specs(), self._missing.experiment.active_fields()
-        is_unlisted = any(value in specs[name].unlisted for name, value in fields.items())
-        return len(self._recording) >= _FEWEST_TO_GO_BY and not is_unlisted
+        return len(self._recording) >= _FEWEST_TO_GO_BY and self._listed == self._missing.experiment
+
+    @cached_property
+    def _listed(self) -> Experiment:
+        """With the default in place of each unlisted option, which no recording has."""
+        experiment = self._missing.experiment
+        unlisted = [
+            name for name, value in experiment.active_fields().items() if value in experiment.specs()[name].unlisted
+        ]
+        return experiment.replace(**{name: experiment.defaults()[name] for name in unlisted})
 
     @cached_property
     def nearest(self) -> list[Result]:
@@ -61,7 +68,8 @@ class Precedents:
         return bool(fix and fix.after and not fix.worked)
 
     def _nearby(self) -> Iterator[Result]:
-        return map(self._run, islice(nearest(self._recording, self._missing.experiment), _MOST_READ))
+        itself = [self._listed] if self._recording.get(self._listed) else []
+        return map(self._run, chain(itself, islice(nearest(self._recording, self._listed), _MOST_READ)))
 
     def _shows_findings(self, result: Result) -> bool:
         return _ids(self._missing.findings) <= _ids(result.findings)

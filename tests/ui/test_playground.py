@@ -14,6 +14,7 @@ from tcwork.model.measurement import Measurement
 from tcwork.sources.choice import replay_source
 from tcwork.ui import words
 from tcwork.ui.html.code import code_diff
+from tests.support.random_runs import BEHIND_UNLISTED_OPTIONS
 
 
 def shown(widget):
@@ -36,6 +37,9 @@ class Gated:
 
     def __init__(self):
         self.started, self.entered, self.gate = [], threading.Event(), threading.Event()
+
+    def device(self):
+        return replay_source().device()
 
     def stages(self, experiment):
         self.started.append(experiment)
@@ -228,7 +232,25 @@ def test_the_recording_has_every_option_of_every_menu(recorded):
     lacking = [
         (name, option) for kind, name, spec in specs for option in spec.options if (kind, name, option) not in held
     ]
-    assert lacking == []
+    assert {name for name, _ in lacking} <= BEHIND_UNLISTED_OPTIONS, lacking
+
+
+def test_an_unlisted_option_gets_its_menu_only_once_it_is_typed():
+    panel = tc.playground(tc.Matmul(dtype="fp8", b_layout="col_major"))
+    assert "sparse" not in dict(panel.controls["method"].options)
+    assert [name for name in BEHIND_UNLISTED_OPTIONS if panel.controls[name].layout.display != "none"] == []
+    panel._controls.typed.value = "scale_per=row"
+    panel.controls["quantize"].value = "eager"
+    assert [(finding.id, finding.expected) for finding in panel.wait().findings] == [("scaling-overhead", True)]
+    assert [name for name in BEHIND_UNLISTED_OPTIONS if panel.controls[name].layout.display == "none"] == []
+    panel.controls["scale_per"].value = "none"
+    assert panel.wait().source == "recorded"
+
+
+def test_typing_best_shows_the_rung_that_it_stands_for():
+    panel = tc.playground("gemm")
+    panel._controls.typed.value = "rung=best"
+    assert (panel.wait().experiment.rung, panel.wait().source) == ("async-store", "recorded")
 
 
 @pytest.mark.parametrize("kind", KINDS)

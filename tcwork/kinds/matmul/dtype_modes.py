@@ -278,6 +278,9 @@ def dtype_unsupported(seen: MatmulObservation) -> Diagnosis:
     if seen.dtype == "complex32" and seen.may_be_refused and seen.method != "real-fp16":
         as_real = change("The time includes packing the inputs.", line=_AS_REAL_LINE, method="real-fp16")
         return "PyTorch has no complex32 matmul.", [as_real]
+    is_sparse = seen.knows(MatmulObservation.method) and seen.method == "sparse"
+    if is_sparse and seen.may_be_refused and seen.device.capability < (8, 0):
+        return "2:4 sparsity needs an Ampere or later GPU.", [change("The zeros are multiplied too.", method="plain")]
     if seen.may_be_in_a_solver:
         lacks = gpu_lacks_dtype(seen)
         return (f"{lacks[0]} {_IN_A_SOLVER}", []) if lacks else None

@@ -11,6 +11,7 @@ from tcwork.model.fields import Grid, choice, dtype_choice, flag, size
 from tcwork.model.options import MATRIX_LAYOUTS
 
 LARGE = 64  # the standard deviation of large inputs: attention's activations reach this
+OUTLIER, ROWS_PER_OUTLIER = 100, 64  # among values whose standard deviation is 1
 _SIZES = (1, 8, 40, 80, 256, 1000, 1024, 2048, 4088, 4092, 4094, 4095, 4096)
 _FLOATS = ("fp64", "fp32", "fp16", "bf16")
 
@@ -30,6 +31,18 @@ def _takes_bias(matmul: Matmul) -> bool:
 def _multiplies_fp16(matmul: Matmul) -> bool:
     is_cast = matmul.autocast == "fp16" and matmul.dtype in ("fp32", "fp16", "bf16")
     return matmul.method == "plain" and (is_cast or (matmul.dtype, matmul.autocast) == ("fp16", "off"))
+
+
+def _takes_scales(matmul: Matmul) -> bool:
+    return matmul.method == "plain" and matmul.dtype in ("fp8", "int8")
+
+
+def _is_scaled(matmul: Matmul) -> bool:
+    return _takes_scales(matmul) and matmul.scale_per != "none"
+
+
+def _scales_a_to_fp8(matmul: Matmul) -> bool:
+    return _is_scaled(matmul) and matmul.dtype == "fp8" and matmul.quantize != "weight-only"
 
 
 @experiment_class
@@ -52,8 +65,9 @@ class Matmul(Experiment):
         "plain",
         "Call",
         "plain: a @ b. out: with out=. loop: one call for each matrix of the batch. "
-        "real-fp16: a complex matmul as one real fp16 matmul",
-        {"plain": "matmul mm bmm batched", "out": "out=", "loop": "separate", "real-fp16": "real"},
+        "real-fp16: a complex matmul as one real fp16 matmul. sparse: B is pruned to 2:4 sparsity",
+        {"plain": "matmul mm bmm batched", "out": "out=", "loop": "separate", "real-fp16": "real", "sparse": "2:4"},
+        unlisted=("sparse",),
     )
     a_layout: str = choice(
         "row_major",
@@ -63,14 +77,22 @@ class Matmul(Experiment):
         when=_is_plain_float,
         grid=Grid.KEEP,
     )
-    b_layout: str = choice("row_major", "B layout", "nn.Linear's weight is a col_major B", MATRIX_LAYOUTS)
+    b_layout: str = choice(
+        "row_major",
+        "B layout",
+        "nn.Linear's weight is a col_major B",
+        MATRIX_LAYOUTS,
+        when=lambda matmul: matmul.method != "sparse",
+    )
     data: str = choice(
         "random",
         "Values",
         "random: drawn in the data type. converted: drawn in fp32, so that the error includes "
-        "the conversion. identity: B is the identity. large: attention scores, scaled by 1/√K",
-        {"random": "randn", "converted": "from_fp32", "identity": "eye", "large": "big"},
+        "the conversion. identity: B is the identity. large: attention scores, scaled by 1/√K. "
+        f"outliers: one value in every {ROWS_PER_OUTLIER}th row of A is {OUTLIER}",
+        {"random": "randn", "converted": "from_fp32", "identity": "eye", "large": "big", "outliers": "outlier"},
         when=_is_plain_and_real,
+        unlisted=("outliers",),
     )
     scale: str = choice(
         "after",
@@ -78,6 +100,29 @@ class Matmul(Experiment):
         "Apply 1/√K to the output, or to A before the matmul",
         {"after": "last", "before": "first"},
         when=lambda matmul: _is_plain_and_real(matmul) and matmul.data == "large",
+    )
+    scale_per: str = choice(
+        "none",
+        "Scale per",
+        "Draw A and B in bf16, and scale them to 8 bits with one scale for each tensor, or for each token and output",
+        {"none": "off", "tensor": "per_tensor tensorwise", "row": "per_row rowwise token channel"},
+        when=_takes_scales,
+        unlisted=("tensor", "row"),
+    )
+    quantize: str = choice(
+        "once",
+        "Quantize A",
+        "once: before the call. eager: in each call. fused: in each call, under torch.compile. "
+        "weight-only: never; B is widened to bf16 in each call",
+        {"once": "ready", "eager": "dynamic", "fused": "compile compiled", "weight-only": "w8a16"},
+        when=_is_scaled,
+    )
+    fp8_format: str = choice(
+        "e4m3",
+        "Format of A",
+        "e5m2 has more range and less precision. B stays e4m3, since cuBLAS cannot multiply two e5m2 matrices",
+        {"e4m3": "e4m3fn float8e4m3fn", "e5m2": "float8e5m2"},
+        when=_scales_a_to_fp8,
     )
     accumulate: str = choice(
         "fp32", "Accumulator", "The type of the accumulator", dtype_options("fp32", "fp16"), when=_multiplies_fp16
@@ -110,6 +155,23 @@ class Matmul(Experiment):
             raise BadInput(f"method=real-fp16 is for complex64 and complex32; got dtype={self.dtype}.")
         if self.values in ("identity", "large") and self.dtype not in _FLOATS:
             raise BadInput(f"data={self.data} is for {', '.join(_FLOATS)}; got dtype={self.dtype}.")
+        if self.values == "outliers" and self.dtype not in _FLOATS and not self._has_scales:
+            raise BadInput(f"With dtype={self.dtype}, data=outliers needs scale_per=tensor or scale_per=row.")
+        if self._has_scales:
+            self._require_defaults(f"scale_per={self.scale_per}", "autocast", "batch", "offset")
+            if self.data == "converted":
+                raise BadInput(f"With scale_per={self.scale_per}, the error includes the conversion: leave out data.")
+        if self.method == "sparse":
+            self._require_defaults("method=sparse", "autocast", "batch", "offset", "pad_to")
+            if self.dtype not in ("fp16", "bf16"):
+                raise BadInput(f"method=sparse is for fp16 and bf16; got dtype={self.dtype}.")
+            if self.k % 4:
+                raise BadInput(f"method=sparse keeps two of every four values along K; got k={self.k}.")
+
+    def _require_defaults(self, setting: str, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) != self.defaults()[name]:
+                raise BadInput(f"{setting} needs {name}={self.defaults()[name]}; got {getattr(self, name)}.")
 
     def facts(self) -> dict[str, Any]:
         m, n, k = self.padded_sizes
@@ -129,7 +191,10 @@ class Matmul(Experiment):
             "offset": 0 if is_copied else self.offset,
             "a_layout": "col_major" if self.is_a_column_major else "row_major",
             "data": self.values,
-            "converts_operands": is_cast or self.method == "real-fp16",
+            "dtype": "bf16" if self._widens_b else self.dtype,
+            "converts_operands": is_cast
+            or self.method == "real-fp16"
+            or (self._has_scales and self.quantize != "once"),
             "largest_sum": 4 * spread,
         }
 
@@ -142,6 +207,14 @@ class Matmul(Experiment):
     def scaling(self) -> str | None:
         """Whether 1/√K is applied "before" or "after" the matmul; None if it is not applied."""
         return self.scale if self.values == "large" else None
+
+    @property
+    def _has_scales(self) -> bool:
+        return _is_scaled(self)
+
+    @property
+    def _widens_b(self) -> bool:
+        return _is_scaled(self) and self.quantize == "weight-only"
 
     @property
     def is_a_column_major(self) -> bool:
@@ -175,12 +248,16 @@ class Matmul(Experiment):
 
     @property
     def operations(self) -> int:
+        if self.method == "sparse":
+            return self.m * self.n * self.k  # the zeros are skipped
         return (8 if self.is_complex else 2) * self.batch * self.m * self.n * self.k
 
     @property
     def math_dtype(self) -> str:
         if self.is_autocast:
             return self.autocast
+        if self._widens_b:
+            return "bf16"
         return "fp16" if self.method == "real-fp16" else DTYPES[self.dtype].math_dtype
 
     @property
@@ -191,6 +268,8 @@ class Matmul(Experiment):
         input_bytes = 2 * size + 4 if is_copied or self.method == "real-fp16" else max(size, 3)
         is_output_copied = self.method == "loop" or self.values != "random"
         output_bytes = (4 if size == 1 else size) * (2 if is_output_copied else 1)
+        if self._has_scales or self.method == "sparse":  # the steps of a conversion hold fp32 copies or indices
+            input_bytes, output_bytes = 14, 12 if self.dtype == "int8" else 2
         stored = self.batch * (input_bytes * (m * k + k * n) + output_bytes * m * n)
         widened = in_a_block(self.batch * max(m * k, k * n, m * n), k)
         return checked_memory(stored, widened, is_complex=self.is_complex)

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
 
+from tcwork.diagnosis.kernel_names import Verdict
 from tcwork.diagnosis.observation import Fact, Observation
 from tcwork.model import gpus
 from tcwork.model.dtypes import DTYPES
+from tcwork.model.experiment import Experiment
+from tcwork.model.measurement import Measurement
 
 # Below both limits, a kernel takes only a few microseconds on either kind of core.
 SMALL_OPERATIONS, _SMALL_BYTES = 2**25, 2**21
 # Operations per byte. Tensor Cores need ten times this to outrun the memory of any GPU.
 LOW_INTENSITY = 20
 _NEAR_THE_BANDWIDTH = 0.5
+_CONVERTS = re.compile(r"elementwise_kernel|reduce_kernel|^triton_(?:poi|red|per)_")  # eager, and from torch.compile
 
 
 class MatmulObservation(Observation):
@@ -28,6 +35,9 @@ class MatmulObservation(Observation):
     bias = Fact[bool](False)
     data = Fact[str]("random")
     scale = Fact[str]()
+    scale_per = Fact[str]("none")
+    quantize = Fact[str]()
+    conversion_us = Fact[float]()  # of a scaled matmul's other kernels
     accumulate = Fact[str]()
     converts_operands = Fact[bool](False)  # within the time measured
     pad_to = Fact[int](1)
@@ -37,6 +47,14 @@ class MatmulObservation(Observation):
     slice_leading_dimensions = Fact[Sequence[int]](())  # of the operands that are slices of wider matrices
     is_a_distance = Fact[bool](False)  # part of torch.cdist
     may_be_in_a_solver = Fact[bool](False)
+
+    @classmethod
+    def of_run(cls, experiment: Experiment, measurement: Measurement, verdict: Verdict) -> Self:
+        seen = super().of_run(experiment, measurement, verdict)
+        if seen.scale_per == "none" or not measurement.kernels or measurement.is_timed_by_events:
+            return seen
+        conversion_us = sum(kernel.gpu_us for kernel in measurement.kernels if _CONVERTS.search(kernel.name))
+        return replace(seen, facts={**seen.facts, "conversion_us": conversion_us})
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -53,7 +71,8 @@ class MatmulObservation(Observation):
 
     @property
     def bytes_per_launch(self) -> int:
-        elements = self.m * self.k + self.k * self.n + self.m * self.n
+        of_b = self.k * self.n * 9 // 16 if self.method == "sparse" else self.k * self.n  # half, and their places
+        elements = self.m * self.k + of_b + self.m * self.n
         return DTYPES[self.dtype].bytes_for(self._matmuls_per_launch * elements)
 
     @property

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from tcwork.cuda.program import Program, dtype_code, indent, random_tensor, torch_program, zeros
-from tcwork.kinds.matmul.experiment import LARGE, Matmul
+from tcwork.kinds.matmul.compressed import scaled_program, sparse_program
+from tcwork.kinds.matmul.experiment import LARGE, OUTLIER, ROWS_PER_OUTLIER, Matmul
 
 _OUTPUT_DTYPES = {"int8": "torch.int32", "fp8": "torch.bfloat16"}
 
 
 def matmul_program(matmul: Matmul) -> Program:
+    if matmul._has_scales:
+        return scaled_program(matmul, _operands(matmul))
+    if matmul.method == "sparse":
+        return sparse_program(matmul, _operands(matmul))
     m, n, k = matmul.padded_sizes
     inputs = [*_flags(matmul), *_operands(matmul), *_other_arguments(matmul)]
     call, a, b = [], "a", "b"
@@ -48,12 +53,16 @@ def _flags(matmul: Matmul) -> list[str]:
 def _operands(matmul: Matmul) -> list[str]:
     left, right = reference_operands(matmul)
     drawn = "fp32" if matmul.values == "converted" else matmul.dtype
+    if matmul._has_scales:
+        drawn = "bf16"
     a = _matrix(matmul, matmul.m, matmul.k, drawn, matmul.is_a_column_major)
     b = _matrix(matmul, matmul.k, matmul.n, drawn, matmul.b_layout == "col_major", matmul.values == "identity")
     factor = f"{LARGE} * " if matmul.scaling else ""
     lines = [f"{left} = {factor}{a}", f"{right} = {factor}{b}"]
     if matmul.scaling:
         lines.append(f"scale = {matmul.k} ** -0.5")
+    if matmul.values == "outliers":
+        lines.append(f"a[..., ::{ROWS_PER_OUTLIER}, 0] = {OUTLIER}")
     if is_quantized(matmul):
         lines.append("a_step, b_step = a32.abs().max() / 127, b32.abs().max() / 127")
         lines.append("a, b = (a32 / a_step).round().to(torch.int8), (b32 / b_step).round().to(torch.int8)")

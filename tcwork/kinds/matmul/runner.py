@@ -39,7 +39,8 @@ def prepare(matmul: Matmul, _journal: Journal) -> Job:
 
 def _rounded_to(matmul: Matmul) -> list[str]:
     # Scaling A rounds it in its own type, whatever autocast does next.
-    stored = [matmul.dtype] if matmul.values == "converted" or matmul.scaling == "before" else []
+    is_converted = matmul.values == "converted" or matmul._has_scales
+    stored = [matmul.dtype] if is_converted or matmul.scaling == "before" else []
     if matmul.math_dtype == "tf32":
         return ["tf32" if matmul.tf32 else matmul.dtype]
     return [*stored, {"int8": "int32", "fp8": "bf16"}.get(matmul.math_dtype, matmul.math_dtype)]  # their output types

@@ -1,11 +1,17 @@
-"""An 8-bit layer that converts an operand in every call."""
+"""Failure modes of a layer that is scaled to 8 bits."""
 
 from __future__ import annotations
 
-from tcwork.diagnosis.failure_mode import change
+from tcwork.diagnosis.failure_mode import Change, change
 from tcwork.diagnosis.observation import Fact, Observation
 from tcwork.diagnosis.rules import Diagnosis, failure_mode
+from tcwork.kinds.matmul.experiment import OUTLIER
+from tcwork.kinds.matmul.observation import MatmulObservation
+from tcwork.model import gpus
 
+# Of the matmul's time. Scaling buys faster math, and widening does not.
+COSTLY_SCALING, COSTLY_WIDENING = 0.5, 0.2
+_SEEN_UP_TO = 4096  # in a larger matmul, the conversions may be a small part
 _IN_16_BITS = change(
     "The layer's weights take twice the memory.",
     line="y = F.linear(x, weight_16)  # back to 16 bits; convert the weights once, outside the step",
@@ -43,3 +49,53 @@ def scaling_overhead(seen: ScalingObservation) -> Diagnosis:
     most_speedup = 4 if seen.has_int8_math else 2  # a GeForce multiplies int8 four times as fast as bf16
     is_slower_than_16_bits = seen.conversion_us + seen.matmul_us >= most_speedup * seen.matmul_us
     return detail, [_IN_16_BITS] if is_slower_than_16_bits else []
+
+
+@scaling_overhead.also(MatmulObservation)
+def converts_in_each_call(seen: MatmulObservation) -> Diagnosis:
+    if seen.scale_per == "none" or not seen.may_have_run or not seen.gpu_takes_dtype:
+        return None
+    widens = seen.quantize == "weight-only"
+    if widens:
+        detail = "B is widened to bf16 in each call, so the math is not 8-bit."
+    elif seen.quantize == "once":
+        detail = "The int32 output is scaled in each call."
+    else:
+        detail = f"A is scaled and cast to {seen.dtype} in each call."
+    if seen.knows(MatmulObservation.conversion_us):
+        matmul_us = seen.gpu_us - seen.conversion_us
+        if not seen.conversion_us > (COSTLY_WIDENING if widens else COSTLY_SCALING) * matmul_us > 0:
+            return None
+        detail += f" The conversions take {seen.conversion_us / matmul_us:.1f} times as long as the matmul."
+    elif seen.quantize in ("once", "fused") or (seen.m if widens else max(seen.n, seen.k)) > _SEEN_UP_TO:
+        return None
+    fusing = [change("The first call waits for torch.compile.", quantize="fused")] if seen.quantize == "eager" else []
+    return detail, [*fusing, _to_16_bits(seen)]
+
+
+def _to_16_bits(seen: MatmulObservation) -> Change:
+    dtype = "bf16" if gpus.multiplies(seen.device, "bf16") else "fp16"
+    return change(_IN_16_BITS.cost, is_trade=True, dtype=dtype)
+
+
+@failure_mode(
+    "int8-outliers",
+    MatmulObservation,
+    harm="inexact",
+    lesson="07",
+    title="A few large values take up int8's range",
+    cause="int8 has evenly spaced steps, and the largest value sets their size for every value that shares its scale. "
+    "A scale for each row confines the damage to the rows that have an outlier. fp8 keeps about the same relative "
+    "precision for small values as for large ones.",
+    holds_on="Every GPU: it is a limit of the format. Checked on a CPU.",
+    reproducer=None,
+)
+def int8_outliers(seen: MatmulObservation) -> Diagnosis:
+    if (seen.dtype, seen.data) != ("int8", "outliers") or not seen.may_have_run:
+        return None
+    if seen.scale_per == "row" and seen.correct is not False:
+        return None
+    by_row = [change(scale_per="row")] if seen.scale_per == "tensor" and seen.m > 1 else []
+    to_fp8 = [change(dtype="fp8")] if gpus.multiplies(seen.device, "fp8") else []
+    detail = f"A value of {OUTLIER} makes each step {OUTLIER / 127:.1f}, and the other values are about 1."
+    return detail, [*by_row, *to_fp8, _to_16_bits(seen)]

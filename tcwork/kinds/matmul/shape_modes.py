@@ -40,6 +40,8 @@ def _pad_any(multiple: int) -> Change:
 
 def _pad(seen: MatmulObservation, multiple: int) -> Change:
     """Pads each operand in a way that keeps its layout."""
+    if seen.scale_per != "none":
+        return change("Each operand is padded where it is scaled, so B only once.", pad_to=multiple)
     more_m, more_n, more_k = (round_up(size, multiple) - size for size in seen.sizes.values())
     has_layouts = seen.knows(MatmulObservation.a_layout)
     if has_layouts and seen.a_layout == "row_major" and seen.dtype != "int8":
@@ -193,6 +195,21 @@ def size_limit(seen: MatmulObservation) -> Diagnosis:
     if odd := [f"{name} = {size}" for name, size in (("N", seen.n), ("K", seen.k)) if size % multiple]:
         return f"{' and '.join(odd)}: not a multiple of {multiple}.", [_pad(seen, 16)]
     return None
+
+
+@size_limit.also(
+    MatmulObservation,
+    title="2:4 sparse matmuls support only some sizes",
+    cause="PyTorch compresses a 16-bit weight only if both its sizes are multiples of 16.",
+    holds_on="From PyTorch's source, for its cuSPARSELt backend.",
+)
+def sparse_size_limit(seen: MatmulObservation) -> Diagnosis:
+    odd = {name: size for name, size in (("n", seen.n), ("k", seen.k)) if size % 16}
+    if seen.method != "sparse" or not seen.may_be_refused or not odd:
+        return None
+    sizes = " and ".join(f"{name.upper()} = {size}" for name, size in odd.items())
+    larger = Change({name: round_up(size, 16) for name, size in odd.items()}, "The layer gets the larger size.")
+    return f"{sizes}: not a multiple of 16.", [larger]
 
 
 @failure_mode(
