@@ -20,7 +20,7 @@ def random_experiments(kind, count):
     while count:
         names = chance.sample(list(kind.specs()), chance.randint(1, len(kind.specs())))
         try:
-            experiment = kind(**{name: chance.choice(kind.specs()[name].options or SIZES) for name in names})
+            experiment = kind(**{name: chance.choice(kind.specs()[name].every_option or SIZES) for name in names})
         except tc.BadInput:
             continue
         count -= 1

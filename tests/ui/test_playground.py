@@ -250,7 +250,8 @@ def test_an_unlisted_option_gets_its_menu_only_once_it_is_typed():
 def test_typing_best_shows_the_rung_that_it_stands_for():
     panel = tc.playground("gemm")
     panel._controls.typed.value = "rung=best"
-    assert (panel.wait().experiment.rung, panel.wait().source) == ("async-store", "recorded")
+    panel.controls["m"].value = 1024
+    assert (panel.wait().experiment, panel.wait().source) == (tc.Gemm(rung="async-store", m=1024), "recorded")
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -77,6 +77,8 @@ class Controls:
         except BadInput:
             self.preset.value, self.layer.value = _OWN_SETTINGS, _NO_LAYER  # so that each can be chosen again
             raise
+        if recording := self.stay_within:  # later moves must start from settings that it can hold
+            experiment = experiment._for_gpu(lambda: recording.device)
         self.as_moved = None
         if self.also_moved:
             with suppress(BadInput):

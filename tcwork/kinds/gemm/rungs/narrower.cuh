@@ -1,4 +1,5 @@
 // The same wgmma for tiles that are 64, 128 or 192 wide, so that each thread has 32, 64 or 96 sums.
+// It is apart from hopper.cuh, since recordings hold the hash of each rung with its headers.
 #define SUMS_0 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SUMS_32 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
