@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tcwork.kinds.matmul.operators import MATMULS
-from tcwork.kinds.matmul.scaling import COSTLY_SCALING, COSTLY_WIDENING
+from tcwork.kinds.matmul.scaling import is_costly
 from tcwork.kinds.operators import Facts
 from tcwork.model.operator_call import OperatorCall, TensorArgument
 
@@ -31,12 +31,11 @@ def costly_conversions(gpu_us: Mapping[OperatorCall, float]) -> Iterator[Convers
     """`gpu_us` has each call's kernel time, in the order in which they ran."""
     calls = list(gpu_us)
     for label, find, widens in (("scaling to 8 bits", _scaling, False), ("widening 8-bit weights", _widening, True)):
-        costly = COSTLY_WIDENING if widens else COSTLY_SCALING
         converting: list[OperatorCall] = []
         matmuls: list[OperatorCall] = []
         for index, call in enumerate(calls):
             run = find(_converting_before(calls, index), call) if call.aten_name in MATMULS else []
-            if run and sum(gpu_us[each] for each in run) > costly * gpu_us[call] > 0:
+            if run and is_costly(sum(gpu_us[each] for each in run), gpu_us[call], widens=widens):
                 converting += run
                 matmuls.append(call)
         if converting:

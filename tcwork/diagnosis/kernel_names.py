@@ -116,6 +116,11 @@ def moves_data(name: str) -> bool:
     return bool(grammar.MOVES_DATA.search(name))
 
 
+def is_elementwise(name: str) -> bool:
+    """One of PyTorch's own kernels around the matrix work, reductions included: eager, or from torch.compile."""
+    return bool(re.search(r"^triton_(?:poi|red|per)|at::native::(?!tinygemm)", own_name(name)))
+
+
 def is_transform(name: str) -> bool:
     """FFT and Winograd do less arithmetic than a direct convolution, so their rate proves nothing."""
     return bool(grammar.TRANSFORM.search(name))
@@ -154,7 +159,7 @@ def input_type(name: str) -> str | None:
 @lru_cache(maxsize=4096)
 def operator_of(name: str) -> str | None:
     """The kind of operator that the kernel computes or serves, if its name says."""
-    if re.search(r"^triton_(?:poi|red|per)|at::native::(?!tinygemm)", own_name(name)):
+    if is_elementwise(name):
         return None  # these name the operators that were fused into them, or around them
     telling = _telling_part(name)
     if grammar.HELPERS.search(own_name(name).rpartition("::")[2]) and verdict_by_name(name) != "tensor-cores":

@@ -50,7 +50,7 @@ EVERY_RUNG = RUNGS | UNMEASURED_RUNGS
 BEST = {"wmma": "pipelined", "mma": "swizzled", "wgmma": "async-store"}  # by family; each is another name for its rung
 OUR_RUNGS = [rung for rung in RUNGS if rung != "cublas"]
 _SIZES = (256, 1024, 4096, 4097, 8192)
-_SPELLINGS = dict.fromkeys([*EVERY_RUNG, "best"], "") | {rung: family for family, rung in BEST.items()}
+_ALIASES = {rung: family for family, rung in BEST.items()} | {BEST["mma"]: "mma mma.sync"}
 
 
 def best_rung(capability: tuple[int, int]) -> str:
@@ -68,7 +68,7 @@ class Gemm(Experiment):
         "cublas",
         "Rung",
         "wmma, mma and wgmma name the best rung of each family, and best names the best for the GPU",
-        _SPELLINGS | {BEST["mma"]: "mma mma.sync"},
+        dict.fromkeys([*EVERY_RUNG, "best"], "") | _ALIASES,
         unlisted=(*UNMEASURED_RUNGS, "best"),
     )
     m: int = size(4096, "M", "Rows of A", steps=_SIZES, most=16 * 65535)  # CUDA's limit on the height of a grid

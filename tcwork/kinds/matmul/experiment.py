@@ -179,6 +179,7 @@ class Matmul(Experiment):
         is_cast |= self.is_autocast and self.autocast != self.dtype
         # The library then sees a fresh, aligned A.
         is_copied = is_cast or (m, k) != (self.m, self.k) or self.scaling == "before"
+        is_scaled_in_the_call = self._has_scales and self.quantize != "once"
         spread = self.k**0.5  # the standard deviation of a sum of K products of unit size
         if self.scaling == "after":
             spread *= LARGE**2
@@ -192,9 +193,7 @@ class Matmul(Experiment):
             "a_layout": "col_major" if self.is_a_column_major else "row_major",
             "data": self.values,
             "dtype": "bf16" if self._widens_b else self.dtype,
-            "converts_operands": is_cast
-            or self.method == "real-fp16"
-            or (self._has_scales and self.quantize != "once"),
+            "converts_operands": is_cast or self.method == "real-fp16" or is_scaled_in_the_call,
             "largest_sum": 4 * spread,
         }
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
-from tcwork.diagnosis.kernel_names import Verdict
+from tcwork.diagnosis.kernel_names import Verdict, is_elementwise
 from tcwork.diagnosis.observation import Fact, Observation
 from tcwork.model import gpus
 from tcwork.model.dtypes import DTYPES
@@ -19,7 +18,6 @@ SMALL_OPERATIONS, _SMALL_BYTES = 2**25, 2**21
 # Operations per byte. Tensor Cores need ten times this to outrun the memory of any GPU.
 LOW_INTENSITY = 20
 _NEAR_THE_BANDWIDTH = 0.5
-_CONVERTS = re.compile(r"elementwise_kernel|reduce_kernel|^triton_(?:poi|red|per)_")  # eager, and from torch.compile
 
 
 class MatmulObservation(Observation):
@@ -53,7 +51,7 @@ class MatmulObservation(Observation):
         seen = super().of_run(experiment, measurement, verdict)
         if seen.scale_per == "none" or not measurement.kernels or measurement.is_timed_by_events:
             return seen
-        conversion_us = sum(kernel.gpu_us for kernel in measurement.kernels if _CONVERTS.search(kernel.name))
+        conversion_us = sum(kernel.gpu_us for kernel in measurement.kernels if is_elementwise(kernel.name))
         return replace(seen, facts={**seen.facts, "conversion_us": conversion_us})
 
     @property

@@ -10,13 +10,18 @@ from tcwork.kinds.matmul.observation import MatmulObservation
 from tcwork.model import gpus
 
 # Of the matmul's time. Scaling buys faster math, and widening does not.
-COSTLY_SCALING, COSTLY_WIDENING = 0.5, 0.2
+_COSTLY_SCALING, _COSTLY_WIDENING = 0.5, 0.2
 _SEEN_UP_TO = 4096  # in a larger matmul, the conversions may be a small part
 _IN_16_BITS = change(
     "The layer's weights take twice the memory.",
     line="y = F.linear(x, weight_16)  # back to 16 bits; convert the weights once, outside the step",
     scope="model",
 )
+
+
+def is_costly(conversion_us: float, matmul_us: float, *, widens: bool) -> bool:
+    share = _COSTLY_WIDENING if widens else _COSTLY_SCALING
+    return matmul_us > 0 and conversion_us > share * matmul_us
 
 
 class ScalingObservation(Observation):
@@ -64,7 +69,7 @@ def converts_in_each_call(seen: MatmulObservation) -> Diagnosis:
         detail = f"A is scaled and cast to {seen.dtype} in each call."
     if seen.knows(MatmulObservation.conversion_us):
         matmul_us = seen.gpu_us - seen.conversion_us
-        if not seen.conversion_us > (COSTLY_WIDENING if widens else COSTLY_SCALING) * matmul_us > 0:
+        if not is_costly(seen.conversion_us, matmul_us, widens=widens):
             return None
         detail += f" The conversions take {seen.conversion_us / matmul_us:.1f} times as long as the matmul."
     elif seen.quantize in ("once", "fused") or (seen.m if widens else max(seen.n, seen.k)) > _SEEN_UP_TO:

@@ -204,8 +204,10 @@ def size_limit(seen: MatmulObservation) -> Diagnosis:
     holds_on="From PyTorch's source, for its cuSPARSELt backend.",
 )
 def sparse_size_limit(seen: MatmulObservation) -> Diagnosis:
+    if seen.method != "sparse" or not seen.may_be_refused:
+        return None
     odd = {name: size for name, size in (("n", seen.n), ("k", seen.k)) if size % 16}
-    if seen.method != "sparse" or not seen.may_be_refused or not odd:
+    if not odd:
         return None
     sizes = " and ".join(f"{name.upper()} = {size}" for name, size in odd.items())
     larger = Change({name: round_up(size, 16) for name, size in odd.items()}, "The layer gets the larger size.")
