@@ -232,7 +232,10 @@ def test_the_recording_has_every_option_of_every_menu(recorded):
     lacking = [
         (name, option) for kind, name, spec in specs for option in spec.options if (kind, name, option) not in held
     ]
-    assert {name for name, _ in lacking} <= BEHIND_UNLISTED_OPTIONS, lacking
+    # These two menus appear only once `scale_per` has been typed.
+    assert lacking == [
+        (name, option) for name in ("quantize", "fp8_format") for option in tc.Matmul.specs()[name].options
+    ]
 
 
 def test_an_unlisted_option_gets_its_menu_only_once_it_is_typed():
