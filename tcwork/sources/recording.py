@@ -99,7 +99,7 @@ class Recording:
         entry = measurement.to_dict()
         entry["kernels"] = [[self._share(kernel.pop("name")), *kernel.values()] for kernel in entry["kernels"]]
         for name in _SHARED_LISTS:
-            entry[name] = entry[name] and self._share([self._share(item) for item in entry[name]])
+            entry[name] = entry[name] and self._share(" ".join(map(self._share, entry[name])))
         if entry["reason"] is not None:
             entry["reason"] = self._share(entry["reason"])
         for name in ("error", "tolerance"):
@@ -157,7 +157,8 @@ class Recording:
         ]
         for name in _SHARED_LISTS:
             if name in entry:
-                data[name] = [self._shared[item] for item in self._shared[entry[name]]]
+                keys = self._shared[entry[name]]  # a list, in version 1
+                data[name] = [self._shared[key] for key in (keys.split() if isinstance(keys, str) else keys)]
         if "reason" in entry:
             data["reason"] = self._shared[entry["reason"]]
         measurement = Measurement.from_dict(data)
