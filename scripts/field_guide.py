@@ -8,7 +8,7 @@ from tcwork.course.lessons import all_lessons
 from tcwork.diagnosis.failure_mode import CATALOGUE, FailureMode
 from tcwork.diagnosis.observation import Observation
 from tcwork.diagnosis.rules import RULES
-from tcwork.kinds import NAMED_KINDS
+from tcwork.kinds import KINDS
 from tcwork.model.experiment import describe_fields
 from tcwork.results.result import Result, run_on
 from tcwork.sources.choice import replay_source
@@ -25,7 +25,7 @@ WRONG, INEXACT, CRASH, REFUSAL, CUDA_CORES, SLOW, STEP, MACHINE = SYMPTOMS = (
     "A whole step is slow, or gives NaN",
     "It fails on this machine only",
 )
-_OF_EXPERIMENTS = [kind.observation for kind in NAMED_KINDS.values()]
+_OF_EXPERIMENTS = [kind.observation for kind in KINDS.values()]
 
 
 def symptom(mode: FailureMode, result: Result | None) -> str:

@@ -129,8 +129,10 @@ def explain(text: str | BaseException | Path | bytes | None = None) -> Explanati
 
 def load_ipython_extension(shell: Any) -> None:
     """`%load_ext tcwork` adds the cell magics."""
-    from tcwork.course.magic import register_cuda
+    from tcwork.course.magic import cuda, register_kernel_magic
+    from tcwork.course.triton_magic import triton
     from tcwork.ui.audit_magic import tensorcores
 
-    register_cuda(shell)
+    register_kernel_magic(shell, cuda)
+    register_kernel_magic(shell, triton)
     shell.register_magic_function(update_wrapper(partial(tensorcores, shell), tensorcores), "cell")

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
-from tcwork.kinds import NAMED_KINDS, kind_named
+from tcwork.kinds import KINDS, kind_named
 from tcwork.model.errors import BadInput, TcworkError
 from tcwork.model.experiment import Experiment
 from tcwork.model.spelling import printable
@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run", help="one experiment", epilog=_field_help(), formatter_class=argparse.RawTextHelpFormatter
     )
-    run.add_argument("kind", help=", ".join(NAMED_KINDS))
+    run.add_argument("kind", help=", ".join(KINDS))
     run.add_argument("fields", nargs="*", metavar="field=value")
     run.add_argument("--gpu", help="answer for another GPU, such as T4: from its recording, or else from the rules")
     form = run.add_mutually_exclusive_group()
@@ -107,7 +107,7 @@ def _path(typed: str) -> Path:
 
 def _field_help() -> str:
     lines = []
-    for kind in NAMED_KINDS.values():
+    for kind in KINDS.values():
         experiment_type = kind.experiment
         lines.append(f"\n{kind.name} fields, with their defaults:")
         for name, spec in experiment_type.specs().items():

@@ -9,8 +9,9 @@ import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -20,8 +21,9 @@ from tcwork.course.lessons import all_exercises, all_lessons
 from tcwork.course.rehearsal import rehearse
 from tcwork.diagnosis.failure_mode import CATALOGUE
 from tcwork.kinds import KINDS, PRESETS, from_dict, kind_of
+from tcwork.kinds.kind import Kind
 from tcwork.kinds.plan import around_presets, every_size, main_menus
-from tcwork.model.errors import BadInput, NoProfiler
+from tcwork.model.errors import BadInput, NoProfiler, TcworkError
 from tcwork.model.experiment import Experiment
 from tcwork.model.measurement import Device, Measurement
 from tcwork.model.notebooks import shipped_notebooks
@@ -29,30 +31,38 @@ from tcwork.model.probe import Probe, ProbeResult, Progress, silent
 from tcwork.model.stage import Stage
 from tcwork.results.fix import candidates
 from tcwork.results.result import Result, run_on
-from tcwork.sources.choice import imposed
+from tcwork.sources.choice import imposed, replay_source
 from tcwork.sources.live import Live
 from tcwork.sources.nearby import size_steps
 from tcwork.sources.precompiling import Precompiler
-from tcwork.sources.recording import Recording
+from tcwork.sources.recording import SHIPPED, Recording
 from tcwork.sources.replay import Replay
 from tcwork.ui.progress import progress_line
 
 _SAVE_EVERY_SECONDS = 30
 
 
-class Recorder(Replay):
+class _Listener(Replay):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__(recording)
+        self.asked: list[Experiment] = []
+
+    def stages(self, experiment: Experiment) -> Iterator[Measurement]:
+        self.asked.append(experiment)
+        return super().stages(experiment)
+
+
+class Recorder(_Listener):
     """Answers from the recording, and first runs and adds whatever that lacks."""
 
     def __init__(self, recording: Recording, live: Live) -> None:
         super().__init__(recording)
-        self.asked: list[Experiment] = []
         self.left_out: dict[Experiment, Measurement] = {}  # for want of memory or time, which may be there next time
         self._live, self._saved_at = live, time.monotonic()
         self._seen: set[object] = set()
         self._precompiler = Precompiler(live.worker)
 
     def stages(self, experiment: Experiment) -> Iterator[Measurement]:
-        self.asked.append(experiment)
         if experiment not in self.left_out and self._is_wanting(self.recording.get(experiment), experiment.key):
             self._keep(experiment, run_on(experiment, self._live).measurement)
         return super().stages(experiment)
@@ -67,6 +77,15 @@ class Recorder(Replay):
         with closing(self._precompiler.failures(missing)) as failures:
             for experiment, measurement in failures:
                 self._keep(experiment, measurement)
+
+    def make_room_for_left_out(self) -> list[Experiment]:
+        """Those that did not fit. A new worker is smaller, since it has not loaded the other libraries' kernels."""
+        again = [experiment for experiment, measurement in self.left_out.items() if measurement.is_out_of_memory]
+        for experiment in again:
+            del self.left_out[experiment]
+        if again:
+            self._live.worker.close()
+        return again
 
     def close(self) -> None:
         self._precompiler.close()
@@ -110,13 +129,13 @@ def core_experiments() -> list[Experiment]:
 
 def main_menu_experiments(recording: Recording) -> list[Experiment]:
     """The main menus at each real layer, and at each size that a playground offers with this recording."""
-    return _in_every_form(_offered_shapes(recording))
+    return _in_every_form(shape for kind in KINDS.values() for shape in _offered_shapes(recording, kind))
 
 
-def _offered_shapes(recording: Recording) -> list[Experiment]:
-    shapes = [layer for kind in KINDS.values() for layer in kind.real_layers.values()]
-    for start in (preset.experiment for preset in PRESETS):
-        shapes += every_size(kind_of(start), start, size_steps(recording, start))
+def _offered_shapes(recording: Recording, kind: Kind[Any]) -> list[Experiment]:
+    shapes = list(kind.real_layers.values())
+    for start in (preset.experiment for preset in kind.presets):
+        shapes += every_size(kind, start, size_steps(recording, start))
     return list(dict.fromkeys(shapes))
 
 
@@ -129,21 +148,23 @@ def record_workbook(source: Live, folder: Path, *, is_quick: bool) -> Recorder:
     with _recorder(source, folder) as recorder:
         _record_lessons(recorder, lesson_notebooks())
         _record_with_fixes(recorder, _distinct([*recorder.asked, *quick_experiments()]))
+        _record_with_fixes(recorder, recorder.make_room_for_left_out())
         if is_quick:
             return recorder
-        source.reads_profiles = False  # only a lesson shows them
+        source.is_thorough = False
         for probe in (probe for kind in KINDS.values() for probe in kind.probes):
             with progress_line(f"Recording {probe.name}") as progress:
                 recorder.probe(probe, progress)
         _record_with_fixes(recorder, core_experiments())
-        _record_main_menus(recorder)
+        for kind in reversed(KINDS.values()):  # the first kinds have by far the most
+            _record_main_menus(recorder, kind)
     return recorder
 
 
-def _record_main_menus(recorder: Recorder) -> None:
+def _record_main_menus(recorder: Recorder, kind: Kind[Any]) -> None:
     """A fix may be recorded at a new size, which the size menus then offer too."""
     done: set[Experiment] = set()
-    while shapes := [each for each in _offered_shapes(recorder.recording) if each not in done]:
+    while shapes := [each for each in _offered_shapes(recorder.recording, kind) if each not in done]:
         _record_with_fixes(recorder, _in_every_form(shapes))
         done.update(shapes)
 
@@ -166,10 +187,21 @@ def _record_lessons(recorder: Recorder, notebooks: Sequence[Path]) -> None:
     if not notebooks:
         return
     _record_traces(recorder.recording.path)
+    recorder.precompile(_distinct([*_asked_by(notebooks), *quick_experiments()]))
     with imposed(recorder):
         for notebook in tqdm(notebooks, unit="lesson"):
             rehearse(notebook)
         _audit_every_trace()
+
+
+def _asked_by(notebooks: Sequence[Path]) -> list[Experiment]:
+    """On the shipped recording, which foretells nearly all that they will ask of this GPU."""
+    listener = _Listener(replay_source(SHIPPED).recording)
+    with imposed(listener):
+        for notebook in notebooks:
+            with suppress(TcworkError):  # a probe that is about to be recorded for the first time
+                rehearse(notebook)
+    return listener.asked
 
 
 def _record_traces(recording: Path) -> None:

@@ -31,9 +31,9 @@ _FAMILIES = {
 _REWRITTEN = 0.4  # with less than this in common, the whole source reads better than a difference
 
 
-def step(rung: str) -> predict.Prediction:
+def step(rung: str, m: int = 4096, n: int = 4096, k: int = 4096) -> predict.Prediction:
     """Shows what this rung changes in the source, and asks what that gains."""
-    below, here = _pair(rung)
+    below, here = _pair(Gemm(rung=rung, m=m, n=n, k=k))
     old, new = (rung_text(gemm.rung).splitlines() for gemm in (below, here))
     if difflib.SequenceMatcher(None, old, new).ratio() < _REWRITTEN:
         html = listing(f"{here.rung}.cu, rewritten from scratch", "\n".join(new), "cuda", "tcw-whole")
@@ -42,12 +42,14 @@ def step(rung: str) -> predict.Prediction:
         changes = "\n".join("  ⋮" if line.startswith("@@") else line for line in lines)
         html = listing(f"From {below.rung}.cu to {here.rung}.cu", changes, "diff", "tcw-whole")
     show_html(html, f"<the source of {here.rung}>", "code")
-    return predict.gain(f"How does `{here.rung}` compare with `{below.rung}`?", here, below)
+    at = "" if here == Gemm(rung=rung) else f" at {m} × {n} × {k}"
+    return predict.gain(f"How does `{here.rung}` compare with `{below.rung}`{at}?", here, below)
 
 
-def evidence(rung: str) -> None:
+def evidence(rung: str, m: int = 4096, n: int = 4096, k: int = 4096) -> None:
     """Shows this rung beside the one below, with their times, their resources and their counters."""
-    show_comparison(compare({gemm.rung: gemm for gemm in _pair(rung)}), tabulate=_evidence_table)
+    pair = _pair(Gemm(rung=rung, m=m, n=n, k=k))
+    show_comparison(compare({gemm.rung: gemm for gemm in pair}), tabulate=_evidence_table)
 
 
 def overview(m: int = 4096, n: int = 4096, k: int = 4096) -> None:
@@ -55,11 +57,11 @@ def overview(m: int = 4096, n: int = 4096, k: int = 4096) -> None:
     show_comparison(compare({rung: Gemm(rung=rung, m=m, n=n, k=k) for rung in RUNGS}), _rates, None)
 
 
-def _pair(rung: str) -> tuple[Gemm, Gemm]:
-    here, names = Gemm(rung=rung), list(RUNGS)
-    if here.rung in (names[0], "cublas"):
-        raise BadInput(f"Choose a rung from {names[1]} to {names[-2]}; got {rung!r}.")
-    return Gemm(rung=names[names.index(here.rung) - 1]), here
+def _pair(here: Gemm) -> tuple[Gemm, Gemm]:
+    names = list(RUNGS)
+    if here.rung not in names[1:-1]:
+        raise BadInput(f"Choose a rung from {names[1]} to {names[-2]}; got {here.rung!r}.")
+    return here.replace(rung=RUNGS[here.rung].builds_on or names[names.index(here.rung) - 1]), here
 
 
 def _evidence_table(runs: Comparison) -> Markup:
@@ -112,7 +114,7 @@ def _rates(runs: Comparison) -> go.Figure:
     line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": INK, "dash": "dash", "width": 1}}
     label = {"y": 0, "text": "The GPU's peak ", "xanchor": "right", "showarrow": False}
     layout = themed(
-        height=430,
+        height=500,
         margin={"l": 90, "r": 16, "t": 32, "b": 44},
         xaxis=axis("Rate (TFLOP/s); percentages are of cuBLAS", range=[0, 1.1 * max(peak or 0, *rates.values())]),
         yaxis={"categoryorder": "array", "categoryarray": list(rates), "autorange": "reversed", "ticksuffix": " "},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -43,7 +44,7 @@ def cuda(line: str, cell: str) -> None:
         show_html(parts.note("bad", str(error), "✕"), str(error))
 
 
-def register_cuda(shell: Any) -> None:
+def register_kernel_magic(shell: Any, run_cell: Callable[[str, str], None]) -> None:
     """IPython drops the blank lines above a magic, and the compiler's line numbers must count them."""
     blank_lines = 0
 
@@ -51,9 +52,9 @@ def register_cuda(shell: Any) -> None:
         nonlocal blank_lines
         blank_lines = (info.raw_cell or "").partition("%%")[0].count("\n")
 
-    @wraps(cuda)
+    @wraps(run_cell)
     def magic(line: str, cell: str) -> None:
-        cuda(line, "\n" * blank_lines + cell)
+        run_cell(line, "\n" * blank_lines + cell)
 
     shell.events.register("pre_run_cell", count_blank_lines)
     shell.register_magic_function(magic, "cell")

@@ -14,6 +14,8 @@ from tcwork.course.lessons.l00_start_here import evidence, stopwatch
 from tcwork.course.lessons.l01_int8_convolution import layouts
 from tcwork.course.lessons.l05_wmma import lanes
 from tcwork.course.lessons.l07_precision import bits
+from tcwork.course.lessons.l11_triton import compiled
+from tcwork.course.lessons.l12_eight_bits import break_even, outliers
 from tcwork.course.pictures import charts, diagrams
 from tcwork.course.your_gpu import on_your_gpu
 from tcwork.kinds import program_for
@@ -33,8 +35,10 @@ from tcwork.ui.plots.results import sweep_lines
 __all__ = [
     "addresses",
     "bits",
+    "break_even",
     "change",
     "code",
+    "compiled",
     "errors",
     "evidence",
     "funnel",
@@ -45,6 +49,7 @@ __all__ = [
     "on_your_gpu",
     "one_instruction",
     "outcome_map",
+    "outliers",
     "progress",
     "roofline",
     "row_starts",
@@ -81,15 +86,18 @@ def multiprocessors() -> int:
     return current_source().device().multiprocessors
 
 
-def code(result: Result, only: str = "") -> None:
-    """Shows the calls that ran; `only` keeps the lines that match this regular expression."""
+def code(result: Result, only: str = "", *, whole: bool = False) -> None:
+    """Shows the calls that ran; `only` keeps the lines that match this regular expression.
+
+    With `whole`, a long listing takes its full height and does not scroll.
+    """
     program = program_for(result.experiment)
     lines = (program.setup if program else result.code).splitlines()
     text = "\n".join(line for line in lines if re.search(only, line))
     title = "The program that ran" if program else "The cuDNN calls that were made"
     if only:
         title += " (an excerpt)"
-    _show_code(listing(title, text, "python" if program else "c"), text)
+    _show_code(listing(title, text, "python" if program else "c", "tcw-whole" if whole else ""), text)
 
 
 def change(before: Result, after: Result) -> None:

@@ -43,6 +43,7 @@ class Job:
     resources: dict[str, int] | None = None  # of our own kernel
     compiled: dict[str, Value] | None = None  # what Triton chose
     matrix_opcodes: tuple[str, ...] | None = None
+    cublas: Callable[[], object] | None = None  # the same matmul, to be timed beside it
 
 
 def require_memory(needed: int) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,14 @@ import pynvml
 import torch
 
 _BUSY_PERCENT = 10  # meant to pass over a desktop's own drawing, which is untried
+_ACCOUNTS_SECONDS = 0.2  # asking takes 2 ms, so runs in quick succession share an answer
 # An empty launch returns in about 20 µs. Behind another process it took 300 to 2,500 µs, on an H200.
 _STALL_SECONDS, _LAUNCHES, _MOST_STALLS = 250e-6, 12, 3
 
 
 def gpu_is_shared() -> bool:
     """The driver's accounts cover the last second, but a container hides whose they are; stalls show anywhere."""
-    return any(map(is_stranger, _busy_processes())) or _launches_stall()
+    return any(map(is_stranger, _busy_processes(time.monotonic() // _ACCOUNTS_SECONDS))) or _launches_stall()
 
 
 def is_stranger(pid: int) -> bool:
@@ -30,7 +31,8 @@ def is_stranger(pid: int) -> bool:
     return pid not in (os.getpid(), os.getppid()) and parent != os.getpid()
 
 
-def _busy_processes() -> list[int]:
+@lru_cache(maxsize=1)
+def _busy_processes(_period: float) -> list[int]:
     since_us = int((time.time() - 1) * 1e6)
     try:
         samples = pynvml.nvmlDeviceGetProcessUtilization(_nvml_handle(torch.cuda.current_device()), since_us)

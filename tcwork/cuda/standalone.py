@@ -32,8 +32,14 @@ def refusals(stage: str) -> Iterator[None]:
             raise
         except Exception as error:
             said = [re.sub(r"\s*\(Triggered internally at .*", "", str(w.message), flags=re.S) for w in caught]
-            reason = "\n".join([f"{type(error).__name__}: {error}".strip(), *dict.fromkeys(said)])
-            raise Refusal(Stage.ALLOCATION if isinstance(error, torch.OutOfMemoryError) else stage, reason) from error
+            message = str(error).partition("\nRepro command:")[0]  # Triton's, with the paths of deleted files
+            reason = "\n".join([f"{type(error).__name__}: {message}".strip(), *dict.fromkeys(said)])
+            raise Refusal(Stage.ALLOCATION if is_out_of_memory(error) else stage, reason) from error
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Triton's launch, too, can fail for want of memory, which a kernel that spills needs for every thread."""
+    return isinstance(error, torch.OutOfMemoryError) or "[CUDA]: out of memory" in str(error)
 
 
 def start(program: Program, stage: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tcwork.diagnosis.kernel_names import Verdict, input_type, is_transform, moves_data, verdict_by_name
+from tcwork.diagnosis.kernel_names import Verdict, input_type, is_elementwise, is_transform, moves_data, verdict_by_name
 from tcwork.model import gpus
 from tcwork.model.experiment import Experiment
 from tcwork.model.measurement import Device, Kernel, Measurement
@@ -45,6 +45,14 @@ class JudgedKernel:
         return "plain" if self.verdict == "cuda-cores" else "unknown"
 
 
+class _Conversion(JudgedKernel):
+    """One whose name shows arithmetic, in an experiment where that can only be scaling."""
+
+    @property
+    def role(self) -> Role:
+        return "conversion"
+
+
 @dataclass(frozen=True)
 class Judgement:
     verdict: Verdict = "unknown"
@@ -80,6 +88,14 @@ def _by_name(name: str, device: Device | None) -> Verdict:
 
 
 def judge(experiment: Experiment, measurement: Measurement) -> Judgement:
+    judgement = _judge_run(experiment, measurement)
+    if not experiment._has_scales:
+        return judgement
+    kernels = (_Conversion(**vars(kernel)) if is_elementwise(kernel.name) else kernel for kernel in judgement.kernels)
+    return dataclasses.replace(judgement, kernels=tuple(kernels))
+
+
+def _judge_run(experiment: Experiment, measurement: Measurement) -> Judgement:
     if measurement.is_timed_by_events:
         return _judge_without_names(experiment, measurement)
     kernels = measurement.kernels

@@ -17,6 +17,8 @@ ONE_CUDNN = (
     "Unset `LD_LIBRARY_PATH`, and check that `pip list` shows `nvidia-cudnn-cu12` or `nvidia-cudnn-cu13`, not both. "
     "If it shows both, uninstall both, and install the one that your torch asks for."
 )
+_NO_C_COMPILER, _NEEDS_GCC = "Failed to find C compiler", "Neither gcc nor clang is on the PATH."
+
 OPEN_COUNTERS = (
     "An administrator can allow access with `echo options nvidia NVreg_RestrictProfilingToAdminUsers=0 | "
     "sudo tee /etc/modprobe.d/nvidia-profiling.conf`, followed by a reboot."
@@ -95,6 +97,22 @@ def library_mismatch(seen: Observation) -> Diagnosis:
     if seen.has_mixed_libraries:
         return _NOT_THIS_CALL, []
     return None
+
+
+@failure_mode(
+    "no-c-compiler",
+    Observation,
+    harm="refused",
+    lesson="11",
+    title="Triton finds no C compiler",
+    cause="Triton, which `torch.compile` uses too, builds a small C launcher for its kernels. Install gcc and Python's "
+    "headers, as with `sudo apt install gcc python3-dev`, or name another compiler in `CC`.",
+    holds_on="From Triton's source.",
+    reproducer=None,
+    signs=[sign(_NO_C_COMPILER, _NEEDS_GCC, next_step="Install gcc and Python's headers, or set `CC`.")],
+)
+def no_c_compiler(seen: Observation) -> Diagnosis:
+    return (_NEEDS_GCC, []) if _NO_C_COMPILER in seen.error_text else None
 
 
 @failure_mode(

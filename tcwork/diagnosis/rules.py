@@ -57,8 +57,8 @@ def diagnose(seen: Observation, *, own_rules_only: bool = False) -> tuple[Findin
     """`own_rules_only` leaves out the rules for any observation, which are about the machine."""
     findings = []
     for rule in RULES:
-        applies = type(seen) is rule.reads if own_rules_only else isinstance(seen, rule.reads)
-        if applies and (diagnosis := _apply(rule, seen)):
+        is_read = type(seen) is rule.reads if own_rules_only else isinstance(seen, rule.reads)
+        if is_read and (diagnosis := _apply(rule, seen)):
             detail, changes = diagnosis
             changes = [each if each.library == seen.library else replace(each, line="") for each in changes]
             if seen.known_device and not rule.mode.holds_for(seen.known_device):
@@ -72,6 +72,10 @@ def causes_of(message: KnownMessage) -> list[FailureMode]:
     """The failure modes that end in this message, in the order of their lessons."""
     modes = [mode for mode in CATALOGUE.values() if message.name in [known.name for known in mode.ends_in]]
     return sorted(modes, key=lambda mode: mode.lesson)
+
+
+def applies(rule: Rule[Seen], seen: Seen) -> bool:
+    return _apply(rule, seen) is not None
 
 
 def _apply(rule: Rule[Seen], seen: Seen) -> Diagnosis:

@@ -14,8 +14,7 @@ from tcwork.model.files import digest
 from tcwork.model.spelling import canonical, suggestion
 
 # The folders of the kinds that have a playground. Each defines KIND in its module `kind`.
-_REGISTERED = ("conv", "graph_matmul", "matmul", "attention", "wmma", "gemm")
-_UNRECORDED = ("triton",)  # these run live, and are answered by the rules elsewhere
+_REGISTERED = ("conv", "graph_matmul", "matmul", "attention", "wmma", "gemm", "triton")
 
 
 def _load(*folders: str) -> dict[str, Kind[Any]]:
@@ -27,8 +26,7 @@ importlib.import_module("tcwork.diagnosis.machine_modes")  # these apply to ever
 importlib.import_module("tcwork.diagnosis.build_modes")
 importlib.import_module("tcwork.diagnosis.fallback_modes")
 KINDS = _load(*_REGISTERED)
-NAMED_KINDS = KINDS | _load(*_UNRECORDED)
-_RUNNABLE = NAMED_KINDS | _load("own_kernel")
+_RUNNABLE = KINDS | _load("own_kernel", "own_triton")
 PRESETS = tuple(preset for kind in KINDS.values() for preset in kind.presets)
 
 
@@ -37,11 +35,11 @@ def kind_of(experiment: Experiment) -> Kind[Any]:
 
 
 def kind_named(typed: object) -> Kind[Any]:
-    name = canonical(typed, dict.fromkeys(NAMED_KINDS, ""))
+    name = canonical(typed, dict.fromkeys(KINDS, ""))
     if name is None:
-        known = ", ".join(NAMED_KINDS)
-        raise BadInput(f"The kind must be one of {known}; got {typed!r}.{suggestion(typed, NAMED_KINDS)}")
-    return NAMED_KINDS[name]
+        known = ", ".join(KINDS)
+        raise BadInput(f"The kind must be one of {known}; got {typed!r}.{suggestion(typed, KINDS)}")
+    return KINDS[name]
 
 
 def from_dict(data: Mapping[str, object]) -> Experiment:

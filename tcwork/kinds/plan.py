@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 from tcwork.kinds.kind import Kind, Preset
@@ -19,7 +20,7 @@ def around_presets(presets: Sequence[Preset]) -> Iterator[Experiment]:
         yield from single_changes(preset.experiment)
     for base in dict.fromkeys(_grid_base(preset.experiment) for preset in presets):
         menus = {name: spec.options for name, spec in base.specs().items() if spec.grid is Grid.VARY}
-        yield from grid(base, menus)
+        yield from _distinct_points(base, menus)
 
 
 def every_size(kind: Kind[Any], start: Experiment, offered: Mapping[str, Iterable[int]]) -> Iterator[Experiment]:
@@ -47,6 +48,17 @@ def grid(base: E, axes: Mapping[str, Iterable[Value]]) -> Iterator[E]:
     for values in itertools.product(*axes.values()):
         with suppress(BadInput):  # such as groups that do not divide the channels
             yield base.replace(**dict(zip(names, values, strict=True)))
+
+
+def _distinct_points(base: E, axes: Mapping[str, Iterable[Value]]) -> Iterator[E]:
+    """Most combinations differ only in fields that have no effect, and validating them all would take long."""
+    distinct, fields = {}, base.fields()
+    for values in itertools.product(*axes.values()):
+        point = fields | dict(zip(axes, values, strict=True))
+        distinct[tuple(base._with_effect(SimpleNamespace(**point)).items())] = point
+    for point in distinct.values():
+        with suppress(BadInput):
+            yield base.from_fields(point)
 
 
 def _grid_base(start: Experiment) -> Experiment:

@@ -156,6 +156,11 @@ class Experiment(metaclass=_AsTyped):
         return self.active_fields() | {"math_dtype": self.math_dtype, "operations": self.operations}
 
     @property
+    def _has_scales(self) -> bool:
+        """Whether it is a quantized layer, whose elementwise kernels are all conversions."""
+        return False
+
+    @property
     def _may_save_operations(self) -> bool:
         """Whether the library has algorithms that do fewer than `operations`, so that a high rate proves nothing."""
         return False

@@ -114,6 +114,7 @@ class Measurement:
         profile: For a GEMM rung, the hardware counters that explain its speed.
         gpu_was_shared: Whether another process used the GPU during the timing.
         compiled: What Triton chose: `instruction`, `async_loads`, `narrow_loads`, `registers`, `spills` and so on.
+        cublas_us: For a Triton kernel, cuBLAS's time on the same matrices; None if cuBLAS refuses them.
     """
 
     status: Status
@@ -136,6 +137,7 @@ class Measurement:
     profile: dict[str, float] | None = None
     gpu_was_shared: bool = False
     compiled: dict[str, int | str | bool] | None = None
+    cublas_us: float | None = None
 
     @property
     def is_out_of_memory(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property
-from itertools import chain, islice
+from itertools import islice
 from math import gcd
 from typing import TYPE_CHECKING
 
@@ -28,17 +28,8 @@ class Precedents:
 
     @property
     def are_dense(self) -> bool:
-        """Whether comparable runs lie close enough to predict an outcome. None does for an unlisted option."""
-        return len(self._recording) >= _FEWEST_TO_GO_BY and self._listed == self._missing.experiment
-
-    @cached_property
-    def _listed(self) -> Experiment:
-        """With the default in place of each unlisted option, which no recording has."""
-        experiment = self._missing.experiment
-        unlisted = [
-            name for name, value in experiment.active_fields().items() if value in experiment.specs()[name].unlisted
-        ]
-        return experiment.replace(**{name: experiment.defaults()[name] for name in unlisted})
+        """Whether comparable runs lie close enough to predict an outcome."""
+        return len(self._recording) >= _FEWEST_TO_GO_BY
 
     @cached_property
     def nearest(self) -> list[Result]:
@@ -50,12 +41,12 @@ class Precedents:
         """Those that the rules cannot tell from it, so that their outcome is the best guess at its own."""
         found: list[Result] = []
         misaligned: list[Result] = []  # with the same menus
-        for result in filter(self._reaches_its_sizes, self._nearby()):
+        for result in filter(self._has_its_vectors, filter(self._reaches_its_sizes, self._nearby())):
             if len(found) == _SHOWN or (found and self._menus_changed(result) > self._menus_changed(found[0])):
                 break
             is_aligned = self._is_aligned_alike(result)
             is_wanted = is_aligned or (not self._menus_changed(result) and len(misaligned) < _SHOWN)
-            if is_wanted and _ids(expected(result.experiment)) == _ids(self._missing.findings):
+            if is_wanted and _faults(expected(result.experiment)) == _faults(self._missing.findings):
                 (found if is_aligned else misaligned).append(result)
         # Another engine or algorithm must not vouch for one whose own runs fail.
         has_other_menus = found and self._menus_changed(found[0])
@@ -63,16 +54,15 @@ class Precedents:
 
     def has_resisted_its_fix(self, finding: Finding) -> bool:
         """Whether the nearest run that shows the finding was tried with a change, and none helped."""
-        fixes = (result.fix() for result in self.nearest if finding.id in _ids(result.findings))
+        fixes = (result.fix() for result in self.nearest if _faults([finding]) <= _faults(result.findings))
         fix = next(fixes, None)
         return bool(fix and fix.after and not fix.worked)
 
     def _nearby(self) -> Iterator[Result]:
-        itself = [self._listed] if self._recording.get(self._listed) else []
-        return map(self._run, chain(itself, islice(nearest(self._recording, self._listed), _MOST_READ)))
+        return map(self._run, islice(nearest(self._recording, self._missing.experiment), _MOST_READ))
 
     def _shows_findings(self, result: Result) -> bool:
-        return _ids(self._missing.findings) <= _ids(result.findings)
+        return _faults(self._missing.findings) <= _faults(result.findings)
 
     def _sizes_changed(self, result: Result) -> list[str]:
         changes = result.experiment.changes_from(self._missing.experiment)
@@ -87,6 +77,11 @@ class Precedents:
         ours, theirs = ([getattr(run.experiment, name) for name in names] for run in (self._missing, result))
         return _alignment(ours) == _alignment(theirs)
 
+    def _has_its_vectors(self, result: Result) -> bool:
+        """Libraries have other kernels for a matmul in which M, N or K is 1."""
+        ours, theirs = self._missing.experiment.fields(), result.experiment.fields()
+        return "m" not in ours or all((ours[name] == 1) == (theirs[name] == 1) for name in ("m", "n", "k"))
+
     def _reaches_its_sizes(self, result: Result) -> bool:
         """A head dimension of 64 that runs says nothing about one of 512."""
         ours, theirs = self._missing.experiment, result.experiment
@@ -98,5 +93,6 @@ def _alignment(sizes: Iterable[int]) -> int:
     return gcd(_WIDEST_ALIGNMENT, *(size for size in sizes if size > 1))
 
 
-def _ids(findings: Iterable[Finding]) -> set[str]:
-    return {finding.id for finding in findings}
+def _faults(findings: Iterable[Finding]) -> set[tuple[str, str]]:
+    """With their harm, since one failure mode may be a refusal in one case and only slow in another."""
+    return {(finding.id, finding.harm) for finding in findings}

@@ -154,7 +154,7 @@ class Result:
             **{name: getattr(self, name) for name in (*outcome, *speed)},
             "kernels": [vars(kernel) | {"role": kernel.role} for kernel in self.kernels],
             "findings": [{"id": f.id, "fix": f.fix, "detail": f.detail, "expected": f.expected} for f in self.findings],
-            **{name: measured[name] for name in (*details, "compiled", "device")},
+            **{name: measured[name] for name in (*details, "compiled", "cublas_us", "device")},
             "ignored_fields": self.experiment.ignored_fields(),
             "nearest": [experiment.to_dict() for experiment in self.nearest],
         }

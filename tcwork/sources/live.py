@@ -25,7 +25,9 @@ class Live:
         self.worker = worker
         self.counted = CounterCache()  # audits of the user's functions share it
         self.counters_problem: CountersUnavailable | None = None
-        self.reads_profiles = True  # the counters that explain a kernel's speed, which take 0.3 s a run
+        # Some readings serve one run only, and take 0.2 s each: the profile that explains a rung's speed, and the
+        # counters of a Triton kernel, whose SASS has already answered.
+        self.is_thorough = True
 
     def stages(self, experiment: Experiment) -> Iterator[Measurement]:
         """The timing at once, then the same measurement again as each slower kind of evidence arrives."""
@@ -38,10 +40,11 @@ class Live:
         yield measurement
 
         is_countable = counters_wanted() and not measurement.is_timed_by_events
+        is_countable &= self.is_thorough or measurement.matrix_opcodes is None
         if is_countable and not measurement.is_counted and self._count(experiment, measurement):
             measurement = self._with_known_counters(measurement)
             yield measurement
-        if self.reads_profiles and kind_of(experiment).is_profiled and measurement.is_counted:
+        if self.is_thorough and kind_of(experiment).is_profiled and measurement.is_counted:
             with suppress(CountersUnavailable):
                 measurement = dataclasses.replace(measurement, profile=self.worker.profile(experiment) or None)
             yield measurement

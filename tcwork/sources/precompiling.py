@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import random
 import time
 from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -31,12 +32,13 @@ class Precompiler:
 
     def failures(self, experiments: Iterable[Experiment]) -> Generator[tuple[Experiment, Measurement], None, None]:
         """Those that are refused or crash, which have no time to measure. Afterwards the GPU is quiet again."""
-        tried = [e for e in experiments if kind_of(e).compiles_at_run_time and e.memory_bytes < _BYTES_EACH / 2]
+        tried = [e for e in experiments if kind_of(e).compiles_at_run_time(e) and e.memory_bytes < _BYTES_EACH / 2]
         if not self._workers and len(tried) >= _FEWEST_WORTH_STARTING:
             self._workers = [self._timing_worker.sibling() for _ in range(self._room_for_workers())]
         if not self._workers or not tried:
             return
 
+        random.Random(0).shuffle(tried)  # neighbours often share a kernel, and would all compile it at once
         idle: SimpleQueue[Worker] = SimpleQueue()
         for worker in self._workers:
             idle.put(worker)

@@ -23,13 +23,13 @@ FORMAT, VERSION = "tcwork-recording", 2
 _COLUMNS = (
     *("status", "library_calls", "attempts", "stage", "reason"),
     *("kernels", "gpu_us", "quartiles_us", "wall_us", "timed_calls", "correct", "error", "tolerance"),
-    *("source_hash", "matrix_opcodes", "resources", "profile", "gpu_was_shared", "compiled"),
+    *("source_hash", "matrix_opcodes", "resources", "profile", "gpu_was_shared", "compiled", "cublas_us"),
 )
 _SHARED_LISTS = ("attempts", "library_calls")
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 _DAMAGE = (KeyError, TypeError, ValueError, AttributeError)
 _TYPES: dict[str, Any] = {
-    **dict.fromkeys(["gpu_us", "wall_us", "error", "tolerance"], int | float | None),
+    **dict.fromkeys(["gpu_us", "wall_us", "cublas_us", "error", "tolerance"], int | float | None),
     **dict.fromkeys(["multiprocessors", "clock_mhz", "launches"], int),
     "name": str,
     "reason": str | None,

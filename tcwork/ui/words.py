@@ -242,9 +242,15 @@ def evidence(level: Evidence | None) -> str | None:
     return f"Evidence: {_EVIDENCE[level]}" if level else None
 
 
+def reason_lines(result: Result) -> list[str]:
+    """Triton quotes the kernel before it gives its reason, which must come first here."""
+    lines = (result.reason or "").splitlines()
+    return [lines[-1], *lines[:-1]] if lines and lines[0].startswith("CompilationError: at ") else lines
+
+
 def reason_opening(result: Result) -> list[str]:
     """The first line of a refusal; and after cuDNN's bare status, its first real reason too."""
-    return (result.reason or "").splitlines()[: 2 if result.measurement.library_calls else 1]
+    return reason_lines(result)[: 2 if result.measurement.library_calls else 1]
 
 
 def remarks(result: Result) -> list[str]:
@@ -252,6 +258,8 @@ def remarks(result: Result) -> list[str]:
     said = [f"The kernel's SASS contains {', '.join(opcodes)}."] if opcodes else []
     if compiled := result.measurement.compiled:
         said.append(_compiler_choices(compiled))
+    if cublas_us := result.measurement.cublas_us:
+        said.append(f"cuBLAS takes {duration(cublas_us)} on the same matrices.")
     if result.measurement.known_stage is Stage.HEURISTICS_FOR:
         said.append("This is cuDNN's answer, not a run on such a GPU.")
     return said + _answer_only(result)

@@ -13,6 +13,7 @@ from tcwork.commands.cli import main
 from tcwork.diagnosis.failure_mode import CATALOGUE
 from tcwork.diagnosis.kernel_names import short_name, verdict_by_name
 from tcwork.model.notebooks import notebook_of
+from tcwork.model.stage import Stage
 from tcwork.ui.explanation_words import headline
 from tcwork.ui.terminal import audit_report, explanation_report
 from tests.support.traces import FAST, NARROW, RELU, SGEMM
@@ -51,7 +52,7 @@ def test_profiler_tables_give_their_kernels_in_order_with_their_times(table):
 
 def test_every_recorded_kernel_is_recognised_alone_and_never_misjudged_when_cut_off(recorded):
     counted = {kernel.name: kernel.verdict for result in recorded for kernel in result.kernels}
-    counted.pop("Memcpy DtoD")
+    del counted["Memcpy DtoD"], counted["triton_matmul"]  # whose name is the same on any cores
     assert [(kernel.name, kernel.verdict) for kernel in tc.explain("\n".join(counted)).kernels] == list(counted.items())
     cut = [(tc.explain(f"{name[:52]}...").verdict, verdict) for name, verdict in counted.items() if len(name) > 55]
     assert [pair for pair in cut if pair[0] not in (pair[1], "unknown")] == []
@@ -99,7 +100,7 @@ def test_names_are_read_by_their_grammar(name, verdict):
 def test_a_recorded_refusal_is_recognised_and_never_blamed_on_another_fault(recorded):
     by_reason = {}
     for result in recorded:
-        if result.status != "ran" and not result.reason.startswith("Not launched"):
+        if result.status != "ran" and result.measurement.known_stage is not Stage.SAFETY_CHECK:  # our own words
             by_reason.setdefault(result.reason, set()).update(finding.id for finding in result.findings)
     read = {reason: tc.explain(reason) for reason in by_reason}
     assert [reason for reason, explanation in read.items() if not explanation.recognised] == []

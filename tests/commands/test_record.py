@@ -1,6 +1,8 @@
 """`tcwork record`, with a stand-in for the GPU."""
 
 import dataclasses
+import json
+from operator import attrgetter
 
 import pytest
 
@@ -16,7 +18,7 @@ from tcwork.model.measurement import Measurement
 from tcwork.model.stage import Stage
 from tcwork.results.fix import candidates
 from tcwork.sources import precompiling
-from tcwork.sources.choice import replay_source
+from tcwork.sources.choice import replay_source, source_named
 from tcwork.sources.recording import SHIPPED, Recording
 from tcwork.sources.worker.client import Worker
 
@@ -76,6 +78,27 @@ def test_a_quick_recording_leaves_out_what_did_not_fit_and_takes_it_next_time(fa
     assert "holds 2 results" in capsys.readouterr().out
 
 
+def test_what_did_not_fit_is_tried_again_in_a_new_worker(fake_live, tmp_path, monkeypatch):
+    full = Measurement("refused", fake_live.worker.device(), stage=Stage.MEMORY_CHECK, reason="It needs 2 GiB.")
+    real, grown = fake_live.worker.measure, fake_live.worker._process
+    monkeypatch.setattr(recording_command, "lesson_notebooks", list)
+    monkeypatch.setattr(recording_command, "quick_experiments", lambda: [INT8])
+    monkeypatch.setattr(fake_live.worker, "measure", lambda e: full if fake_live.worker._process is grown else real(e))
+    recorder = recording_command.record_workbook(fake_live, tmp_path, is_quick=True)
+    assert (recorder.left_out, list(recorder.recording.experiments())) == ({}, [INT8])
+
+
+def test_the_h200s_quick_recording_is_found_by_name_and_agrees_with_the_h100s():
+    recording = source_named("h200").recording
+    ours = [tc.run(experiment, gpu="H200") for experiment in recording.experiments()]
+    assert len(ours) > 900
+    assert {(result.source, result.device.name) for result in ours} == {("recorded", "NVIDIA H200")}
+    outcome = attrgetter("status", "verdict", "correct")
+    pairs = [(result, theirs) for result in ours if (theirs := tc.run(result.experiment)).source]
+    assert len(pairs) > 0.95 * len(ours)  # the smaller batch of its audits brings sizes of its own
+    assert [pair for pair in pairs if outcome(pair[0]) != outcome(pair[1])] == []
+
+
 def test_record_adds_fixes_keeps_its_work_when_interrupted_and_resumes(fake_live, tmp_path, monkeypatch):
     plan, measured, real = [INT8.replace(math="FMA_MATH"), THIN_K], [], fake_live.worker.measure
 
@@ -121,6 +144,16 @@ def test_other_workers_compile_first_and_only_what_runs_is_timed(fake_live, tmp_
     workers = {worker for worker, _ in tried}
     assert fake_live.worker not in workers
     assert [worker._process for worker in workers] == [None, None]
+
+
+def test_what_a_lesson_will_run_is_compiled_before_the_lesson(fake_live, tmp_path, monkeypatch, tried):
+    lesson = tmp_path / "lesson.ipynb"
+    source = "import tcwork as tc; tc.compare(tc.Wmma(), tc.Matmul(), tc.Attention())"
+    lesson.write_text(json.dumps({"cells": [{"cell_type": "code", "source": source}]}))
+    for name in ("_record_traces", "_audit_every_trace", "quick_experiments"):
+        monkeypatch.setattr(recording_command, name, lambda *_: [])
+    assert len(record(fake_live, tmp_path, [], [lesson]).recording) == 3
+    assert {experiment for _, experiment in tried} == {tc.Wmma(), tc.Attention()}
 
 
 def test_a_gpu_with_little_free_memory_compiles_in_the_one_worker(fake_live, tmp_path, monkeypatch, tried):

@@ -58,6 +58,14 @@ def timer(warm_up=True, drain=True, wait=True, calls=1):
     return seconds
 
 
+def quantizer(axis=1, rounded=np.round, magnitude=np.abs, least=1e-12):
+    def quantize(x):
+        scales = np.maximum(magnitude(x).max(axis, keepdims=True), least) / 127
+        return rounded(x / scales).astype(np.int8), scales
+
+    return quantize
+
+
 @pytest.mark.parametrize(
     ("name", "answer", "said"),
     [
@@ -133,6 +141,28 @@ def timer(warm_up=True, drain=True, wait=True, calls=1):
         ("ring-phase", lambda step, stages: (step % stages, step % 2), "used 0 time(s) before"),
         ("ring-phase", lambda step, stages: (step % stages, step // stages), "used 2 time(s) before"),
         ("ring-phase", lambda step, stages: step % stages, "Return a pair"),
+        ("fewest-warps", lambda bm, bn: bm * bn // 4096, "needs a warpgroup"),
+        ("fewest-warps", lambda bm, bn: max(4, bm * bn // 128), "Fewer warps would do"),
+        ("fewest-warps", lambda bm, bn: max(4, bm * bn / 4096), "must be an int"),
+        ("quantize-rows", lambda x: (quantizer()(x)[0], quantizer()(x)[1].ravel()), "a column"),
+        ("fewest-warps", lambda bm, bn: 8, "only 64 values"),
+        ("fewest-warps", lambda bm, bn: 4, "256 values"),
+        ("fewest-warps", lambda bm, bn: 12, "power of two"),
+        ("triton-settings", start("triton-settings", cast=False, block_m=128, pad_to=8), "multiple of 16"),
+        ("triton-settings", start("triton-settings", cast=False, pad_to=16), "mma.sync"),
+        ("triton-settings", start("triton-settings", block_m=128, pad_to=16), "cast to fp32"),
+        ("break-even", lambda moved, bandwidth, rate: moved * rate / bandwidth / 2, "95 µs, and the matmul saves 48"),
+        ("break-even", lambda moved, bandwidth, rate: moved * bandwidth / rate, "saves 0 µs"),
+        ("quantize-rows", quantizer(rounded=np.trunc), "a cast truncates"),
+        ("quantize-rows", quantizer(magnitude=np.positive), "largest magnitude over 127"),
+        ("quantize-rows", quantizer(least=0), "a row of zeros"),
+        ("quantize-rows", quantizer(least=0.1), "a row of small values"),
+        ("quantize-rows", quantizer(axis=None), "one scale for each row"),
+        ("eight-bit-layer", start("eight-bit-layer", quantize="fused"), "range"),
+        ("eight-bit-layer", start("eight-bit-layer", dtype="fp8"), "conversions"),
+        ("eight-bit-layer", start("eight-bit-layer", scale_per="row", quantize="fused"), "for bf16. The matmul alone"),
+        ("eight-bit-layer", start("eight-bit-layer", dtype="fp8", quantize="once"), "the call must scale A"),
+        ("eight-bit-layer", start("eight-bit-layer", dtype="bf16"), "must be 8-bit"),
         ("idle-share", lambda audit: audit.gpu_us / audit.wall_us, "busy share"),
         ("idle-share", lambda audit: audit.wall_us / audit.gpu_us - 1, "Divide by `wall_us`"),
         (
@@ -165,6 +195,7 @@ def test_any_right_answer_passes_and_an_unrecorded_one_never_does():
     assert check("first-fix", start("first-fix", tf32=True))
     assert check("First_Fix ", start("first-fix", dtype="bf16"))
     assert check("complex-as-real", blocks)
+    assert check("quantize-rows", quantizer(magnitude=lambda x: np.abs(x) + 127e-6))
     assert check("out-call", start("out-call", tf32=True))
     assert check("int8-layer", start("int8-layer", pad_to=48)).state == "untested"
     with pytest.raises(tc.BadInput, match="first-fix"):

@@ -48,7 +48,8 @@ def test_committed_notebooks_are_executed_small_and_show_on_github(path):
 def test_lessons_link_to_their_neighbours_and_to_nothing_missing():
     assert sorted(PATHS) == [*(lesson.notebook for lesson in LESSONS), "playground.ipynb"]
     for place, lesson in enumerate(LESSONS):
-        links = set(re.findall(r"\]\(([^)#]+)", "".join(cells(PATHS[lesson.notebook], "markdown"))))
+        prose = re.sub("```.*?```", "", "".join(cells(PATHS[lesson.notebook], "markdown")), flags=re.S)
+        links = set(re.findall(r"\]\(([^)#]+)", prose))
         assert {other.notebook for other in LESSONS[max(place - 1, 0) : place + 2]} - links <= {lesson.notebook}
         assert links <= PATHS.keys()
 

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import os
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,6 @@ from tcwork.model.measurement import Kernel, Measurement
 from tcwork.results.fix import candidates
 from tcwork.results.result import observe
 from tcwork.sources.choice import live_source
-from tcwork.ui import words
 
 LAYER = tc.Matmul(dtype="fp8", b_layout="col_major", scale_per="tensor", m=512)
 SMALL = LAYER.replace(m=70, n=32, k=48)
@@ -61,9 +62,36 @@ def test_the_fused_layer_is_one_graph_with_the_eager_layers_values(check, monkey
         graphs.append(graph)
         return graph
 
-    monkeypatch.setattr(torch, "compile", lambda **settings: lambda layer: compile(layer, backend=backend, **settings))
+    monkeypatch.setattr(torch, "compile", lambda layer, **settings: compile(layer, backend=backend, **settings))
     assert check(SMALL.replace(quantize="fused")) == check(SMALL.replace(quantize="eager"))
     assert len(graphs) == 1
+
+
+@pytest.mark.torch
+def test_one_process_compiles_more_layers_than_dynamos_limit(check, monkeypatch):
+    import torch
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, _inputs, options: graph))
+    monkeypatch.setattr("torch._dynamo.config.recompile_limit", 2)
+    monkeypatch.setattr("torch._dynamo.config.wrap_top_frame", True)  # as torch 2.11 does without a source file
+    assert [check(SMALL.replace(quantize="fused", m=m))[0] for m in (2, 3, 4, 5)] == 4 * [True]
+
+
+@pytest.mark.torch
+def test_what_inductor_sets_for_triton_reaches_only_its_own_compilations(check, monkeypatch):
+    seen = []
+
+    def compile(layer, **_):
+        seen.append(os.environ.get("TRITON_PTXAS_PATH"))
+        os.environ.setdefault("TRITON_PTXAS_PATH", "its own")
+        return layer
+
+    monkeypatch.setattr("torch.compile", compile)
+    monkeypatch.setattr("tcwork.kinds.matmul.runner._SET_BY_INDUCTOR", {})
+    for _ in range(2):
+        check(SMALL.replace(quantize="fused"))
+        seen.append(os.environ.get("TRITON_PTXAS_PATH"))
+    assert seen == [None, None, "its own", None]
 
 
 @pytest.mark.torch
@@ -135,7 +163,7 @@ def test_the_conversions_are_told_from_the_matmul_in_an_h100s_kernels(gpu, trace
         (LAYER.replace(quantize="eager"), "A100", {"dtype-unsupported": [{"dtype": "fp16"}]}),
         (
             LAYER.replace(n=1000),
-            "H100",
+            "RTX 4090",
             {"size-limit": [{"pad_to": 16}], "unaligned-size": [{"pad_to": 16}, {"n": 1008}]},
         ),
         (
@@ -145,6 +173,7 @@ def test_the_conversions_are_told_from_the_matmul_in_an_h100s_kernels(gpu, trace
         ),
         (LAYER.replace(data="outliers"), "H100", {}),
         (tc.Matmul(method="sparse"), "A100", {}),
+        (tc.Matmul(method="sparse", m=8), "A100", {"sparse-overhead": [{"method": "plain"}]}),
         (tc.Matmul(method="sparse"), "T4", {"dtype-unsupported": [{"method": "plain"}]}),
         (tc.Matmul(method="sparse", n=1000), "H100", {"size-limit": [{"n": 1008}]}),
     ],
@@ -153,14 +182,25 @@ def test_the_conversions_are_told_from_the_matmul_in_an_h100s_kernels(gpu, trace
 def test_what_the_rules_expect(experiment, gpu, expected):
     result = tc.run(experiment, gpu=gpu)
     assert fixes(result) == expected
-    assert "recorded runs" not in words.expectation(result)
     changes = [change for finding in result.findings for change in finding.changes]
     assert len(list(candidates(experiment, changes))) == len(changes)
 
 
-def test_the_nearest_recorded_run_is_the_same_matmul_without_scales():
-    scaled = LAYER.replace(dtype="int8", quantize="eager", data="outliers")
-    assert tc.run(scaled).nearest[0].key == tc.Matmul(dtype="int8", b_layout="col_major", m=512).key
+def test_scaling_is_shown_as_conversion_and_blamed_before_the_memory():
+    result = tc.run(LAYER.replace(m=8, quantize="eager"))
+    assert [kernel.role for kernel in result.kernels] == [*7 * ["conversion"], "tensor"]
+    assert list(fixes(result)) == ["scaling-overhead"]
+
+
+def test_the_recording_shows_what_lesson_12_says():
+    def speedup(settings, n=4096, m=4096):
+        layer = LAYER.replace(settings, m=m, n=n)
+        return tc.run(layer.replace(dtype="bf16", method="plain")).gpu_us / tc.run(layer).gpu_us
+
+    assert speedup("quantize=eager") < 1 < speedup("quantize=fused") < speedup("quantize=once") < 2
+    assert speedup("quantize=fused", n=1024) < 1 < speedup("quantize=eager", n=14336)
+    assert speedup("dtype=int8 scale_per=row quantize=weight-only", m=8) < 0.2
+    assert speedup("dtype=bf16 method=sparse", m=8) < 1 < speedup("dtype=bf16 method=sparse") < 1.5
 
 
 @pytest.mark.parametrize(

@@ -2,15 +2,17 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 
 import tcwork as tc
 from tcwork.cuda.compiler import compile_cubin, disassemble, matrix_opcodes_in
 from tcwork.kinds import program_for
-from tcwork.kinds.gemm.experiment import BEST, EVERY_RUNG, OUR_RUNGS, RUNGS
+from tcwork.kinds.gemm.experiment import BEST, OUR_RUNGS, RUNGS, best_rung
 from tcwork.kinds.gemm.kernel import rung_code, rung_source
-from tcwork.kinds.gemm.tiling import TILES
+from tcwork.kinds.gemm.race import RACES
+from tcwork.kinds.gemm.tiling import TILES, chosen_tile
 from tcwork.sources.choice import imposed, live_source, replay_source
 from tcwork.sources.live import Live
 from tests.support.older_gpu import OlderGpu
@@ -18,25 +20,43 @@ from tests.support.older_gpu import OlderGpu
 OPCODES = {"simt": [], "wmma": ["HMMA"], "mma": ["HMMA"], "wgmma": ["HGMMA"]}
 TARGETS = [
     (rung, f"sm_{major}{minor}")
-    for rung in EVERY_RUNG
+    for rung in RUNGS
     for major, minor in ((7, 5), (8, 6), (9, 0))
-    if rung != "cublas" and EVERY_RUNG[rung].runs_on((major, minor))
+    if rung != "cublas" and RUNGS[rung].runs_on((major, minor))
 ]
+_FACES = [(2040, 2040), (1500, 1500), (500, 3000), (1000, 2040), (1000, 1000), (300, 304)]
+FOR_EACH_TILE = [(m, n, k) for m, n in _FACES for k in (832, 840)]  # alone, and in pairs
 PORTABLE = [rung for rung in OUR_RUNGS if RUNGS[rung].family in ("wmma", "mma")]
+
+
+@cache
+def sass_of(rung, arch):
+    return disassemble(compile_cubin(rung_source(rung), arch))
 
 
 @pytest.mark.compiler
 @pytest.mark.parametrize(("rung", "arch"), TARGETS)
 def test_a_rung_compiles_to_its_instructions_and_spills_nothing(rung, arch):
-    code = rung_code(tc.Gemm(rung=rung))
-    sass = disassemble(compile_cubin(code.source, code.arch or arch))
-    family, least_sm = EVERY_RUNG[rung].family, EVERY_RUNG[rung].least_sm
-    widths = len({bn for _, bn in TILES}) if rung == "tiles" else 1
+    sass = sass_of(rung, rung_code(tc.Gemm(rung=rung)).arch or arch)
+    family, least_sm = RUNGS[rung].family, RUNGS[rung].least_sm
+    widths = len({bn for _, bn in TILES}) if RUNGS[rung].has_many_tiles else 1
     assert [opcode.split(".")[0] for opcode in matrix_opcodes_in(sass)] == widths * OPCODES[family]
     assert re.findall(r"\b(?:STL|LDL)\b", sass) == []
     assert ("LDGSTS" in sass, "UTMALDG" in sass) == (least_sm == 80, family == "wgmma")
     # Where the compiler doubts the registers, it waits after every wgmma, and a tenth of the speed goes.
     assert len(re.findall("HGMMA.*gsb0", sass)) * 4 == sass.count("HGMMA")
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize(("rung", "is_uniform"), [("tiles", False), ("uniform", True), ("paired", True)])
+def test_the_last_rungs_keep_their_descriptors_in_uniform_registers(rung, is_uniform):
+    kernels = [text for text in sass_of(rung, "sm_90a").split(".text.gemm") if "HGMMA" in text]
+    between_products = [text[text.index("HGMMA") : text.rindex("HGMMA")] for text in kernels]
+    assert {"R2UR" not in text for text in between_products} == {is_uniform}
+
+
+def test_the_live_test_reaches_every_tile():
+    assert [chosen_tile(m, n, 132) for m, n in _FACES] == list(TILES)
 
 
 @pytest.mark.compiler
@@ -46,22 +66,30 @@ def test_a_rung_fits_the_shared_memory_of_the_smallest_gpu_that_may_run_it(rung)
     assert compile_cubin(f"{rung_source(rung)}static_assert(SHARED_BYTES <= {kilobytes} * 1024);", arch)
 
 
-def test_a_family_names_its_fastest_recorded_rung():
+def test_a_family_names_its_fastest_recorded_rung_with_a_fixed_tile():
     for family, best in BEST.items():
-        times = {rung: tc.run(tc.Gemm(rung=rung)).gpu_us for rung in RUNGS if RUNGS[rung].family == family}
+        fixed = [name for name, rung in RUNGS.items() if rung.family == family and not rung.has_many_tiles]
+        times = {rung: tc.run(tc.Gemm(rung=rung)).gpu_us for rung in fixed}
         assert tc.Gemm(rung=family.upper()).rung == best
         assert times[best] <= 1.01 * min(times.values())
 
 
-def test_best_is_the_fastest_rung_at_every_recorded_shape():
+@pytest.mark.parametrize("probe", RACES.values(), ids=lambda probe: probe.name)
+def test_in_the_recorded_benchmark_best_leads_the_ladder_and_reaches_its_target(probe):
+    shares = {rung: cublas_us / own_us for rung, (own_us, cublas_us) in replay_source().probe(probe).values.items()}
+    assert shares[best_rung((9, 0))] >= max(0.9, 0.99 * max(shares.values()))
+
+
+def test_no_rung_is_clearly_faster_than_best_at_any_recorded_shape():
+    """These runs are from different processes and days, unlike those of the benchmark."""
     recording = replay_source().recording
     for gemm in recording.experiments():
         if isinstance(gemm, tc.Gemm) and gemm.rung != "cublas":
-            assert tc.run(gemm.replace(rung="best")).gpu_us <= 1.02 * recording.get(gemm).gpu_us, gemm
+            assert tc.run(gemm.replace(rung="best")).gpu_us <= 1.05 * recording.get(gemm).gpu_us, gemm
 
 
 @pytest.mark.parametrize(
-    ("gpu", "rung"), [("H100", "async-store"), ("V100", "padded"), ("A100", "swizzled"), ("RTX 5090", "swizzled")]
+    ("gpu", "rung"), [("H100", "paired"), ("V100", "padded"), ("A100", "swizzled"), ("RTX 5090", "swizzled")]
 )
 def test_best_is_a_rung_that_the_gpu_can_run(gpu, rung):
     result = tc.run(tc.Gemm(rung="Best"), gpu=gpu)
@@ -88,14 +116,13 @@ def test_the_cost_of_padding_is_shown_and_counters_are_withheld_when_off(monkeyp
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rung", EVERY_RUNG)
+@pytest.mark.parametrize("rung", RUNGS)
 def test_a_rung_is_right_on_awkward_shapes(rung):
     worker = live_source().worker
-    if not EVERY_RUNG[rung].runs_on(worker.device().capability):
-        pytest.skip(f"it needs {EVERY_RUNG[rung].needs}")
+    if not RUNGS[rung].runs_on(worker.device().capability):
+        pytest.skip(f"it needs {RUNGS[rung].needs}")
     shapes = [(1, 1, 1), (256, 768, 64), (257, 130, 129), (2304, 4400, 200), (4864, 1280, 448)]
-    one_for_each_other_tile = [(1000, 1000, 1000), (1500, 1500, 520)] if rung == "tiles" else []
-    for m, n, k in shapes + one_for_each_other_tile:
+    for m, n, k in shapes + (FOR_EACH_TILE if RUNGS[rung].has_many_tiles else []):
         measured = worker.measure(tc.Gemm(rung=rung, m=m, n=n, k=k))
         assert measured.correct, (m, n, k, measured.reason, measured.error)
 

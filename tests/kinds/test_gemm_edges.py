@@ -10,7 +10,7 @@ import pytest
 import tcwork as tc
 from tcwork.kinds import program_for
 from tcwork.kinds.gemm.presets import BENCH_SHAPES
-from tcwork.kinds.gemm.tiling import TILES, cycles_for_each_step
+from tcwork.kinds.gemm.tiling import TILES, chosen_tile
 from tests.support import mock_hopper
 
 
@@ -57,9 +57,14 @@ class TestOnTheMock:
         assert run_on_the_mock(tc.Gemm(shape, rung="edges"), 2) == ["gemm_wgmma_edges"]
 
     @pytest.mark.parametrize("tile", TILES, ids=str)
-    def test_each_tile_goes_round_its_stages_and_its_buffers(self, run_on_the_mock, tile):
-        gemm = tc.Gemm(rung="tiles", m=2 * tile[0] + 1, n=tile[1] + 8, k=264)
-        assert run_on_the_mock(gemm, 2, tile) == ["gemm_wgmma_tiles_{}x{}".format(*tile)]
+    @pytest.mark.parametrize(("rung", "ending"), [("tiles", ""), ("uniform", ""), ("paired", "x2")])
+    def test_each_tile_goes_round_its_stages_and_its_buffers(self, run_on_the_mock, rung, ending, tile):
+        gemm = tc.Gemm(rung=rung, m=2 * tile[0] + 1, n=tile[1] + 8, k=264)
+        assert run_on_the_mock(gemm, 2, tile) == [f"gemm_wgmma_{rung}_{tile[0]}x{tile[1]}{ending}"]
+
+    @pytest.mark.parametrize(("k", "blocks"), [(64, 1), (72, 2), (65, 1)])
+    def test_blocks_are_paired_only_where_rows_straddle_lines(self, run_on_the_mock, k, blocks):
+        assert run_on_the_mock(tc.Gemm(rung="paired", m=1, n=9, k=k), 2) == [f"gemm_wgmma_paired_64x64x{blocks}"]
 
     def test_the_program_chooses_by_the_number_of_sms(self, run_on_the_mock):
         gemm = tc.Gemm("256x256x8", rung="tiles")
@@ -69,6 +74,6 @@ class TestOnTheMock:
 
 @pytest.mark.parametrize(("m", "n", "k"), BENCH_SHAPES)
 def test_the_chosen_tile_occupies_an_h100_and_nothing_is_copied(m, n, k):
-    bm, bn = min(TILES, key=lambda tile: cycles_for_each_step(tile, m, n, 132))
+    bm, bn = chosen_tile(m, n, 132)
     assert (m // bm) * (n // bn) >= 128
-    assert "_padded" not in program_for(tc.Gemm(rung="tiles", m=m, n=n, k=k)).text
+    assert "_padded" not in program_for(tc.Gemm(rung="paired", m=m, n=n, k=k)).text

@@ -17,6 +17,7 @@ from tcwork.results.fix import candidates
 from tcwork.results.result import Result, expected_findings, observe
 from tcwork.sources.recording import Recording
 from tcwork.sources.replay import RulesOnly
+from tcwork.ui import words
 from tcwork.ui.terminal import result_report
 
 FINDINGS = {
@@ -67,10 +68,56 @@ def compiled(monkeypatch, triton_cache):
 
 
 @every_preset
-def test_the_rules_expect_each_presets_finding(preset):
+def test_each_presets_finding_is_expected_and_recorded_with_a_fix_that_works(preset):
     result = tc.run(preset.experiment)
-    assert (result.source, ids(result.findings)) == (None, FINDINGS[preset.title])
+    assert ids(expected_findings(result.experiment, result.device)) == ids(result.findings) == FINDINGS[preset.title]
+    assert (result.source, result.fix().worked) == ("recorded", bool(result.findings))
     assert "cannot tell" not in result_report(result, result.fix())
+
+
+def test_the_compilers_reason_is_shown_before_its_excerpt():
+    assert "K >= 16" in words.reason_opening(tc.run(tc.Triton(block_k=8)))[0]
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("message", "stage", "reason"),
+    [
+        ("Triton Error [CUDA]: out of memory", "allocation", "RuntimeError: Triton Error [CUDA]: out of memory"),
+        ("ptxas fatal\n\nRepro command: /tmp/x.ptx", "compilation", "RuntimeError: ptxas fatal"),
+    ],
+)
+def test_a_launch_without_room_for_its_spills_is_no_fault_of_the_kernel(message, stage, reason):
+    from tcwork.cuda.job import Refusal
+    from tcwork.cuda.standalone import refusals
+
+    with pytest.raises(Refusal) as raised, refusals("compilation"):
+        raise RuntimeError(message)
+    assert (raised.value.stage, raised.value.reason) == (stage, reason)
+
+
+def test_a_machine_without_a_c_compiler_is_told_so():
+    said = "RuntimeError: Failed to find C compiler. Please specify via CC environment variable."
+    device = gpus.device_named("H100")
+    refused = Result(tc.Triton(), Measurement("refused", device, stage="compilation", reason=said), RulesOnly(device))
+    assert ids(refused.findings) == ids(tc.explain(said).findings) == ["no-c-compiler"]
+
+
+def test_a_block_too_small_to_compile_is_not_expected_to_run_like_one_that_is_only_slow():
+    result = tc.run(tc.Triton(block_m=32, block_k=8, m=2048))
+    assert (result.source, words.expectation(result)[:23]) == (None, "Expected: it is refused")
+
+
+def test_one_stage_is_a_fault_only_where_more_could_overlap():
+    assert ids(tc.run(tc.Triton(num_stages=1)).findings) == ["triton-stages"]
+    assert ids(tc.run(tc.Triton(num_stages=1, k=4104)).findings) == ["triton-stride"]
+    assert ids(tc.run(tc.Triton(num_stages=1, k=64)).findings) == []
+
+
+def test_no_recorded_kernel_far_behind_cublas_is_called_healthy(recorded):
+    healthy = [r for r in recorded if r.measurement.cublas_us and not r.findings and r.experiment.pad_to == 1]
+    assert len(healthy) > 50
+    assert [result for result in healthy if result.gpu_us > 2.5 * result.measurement.cublas_us] == []
 
 
 @pytest.mark.triton
@@ -195,3 +242,5 @@ def test_each_preset_runs_live_and_its_fix_is_right(preset):
     assert (result.verdict if result.correct else result.status) == preset.on_hopper
     assert ids(result.findings) == FINDINGS[preset.title]
     assert not result.findings or result.fix().after.correct
+    cublas_refuses = (preset.experiment.dtype, preset.experiment.b_layout) == ("fp8", "row_major")
+    assert bool(result.measurement.cublas_us) == (result.status == "ran" and not cublas_refuses)

@@ -71,6 +71,7 @@ def test_every_kind_names_the_fields_of_its_shape():
         "attention": "batch heads seq head_dim",
         "wmma": "m n k",
         "gemm": "m n k",
+        "triton": "m n k",
     }
 
 

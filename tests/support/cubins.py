@@ -12,12 +12,12 @@ from pathlib import Path
 
 import tcwork as tc
 from tcwork.kinds import program_for
-from tcwork.kinds.gemm.experiment import OUR_RUNGS, UNMEASURED_RUNGS
+from tcwork.kinds.gemm.experiment import OUR_RUNGS
 from tcwork.kinds.wmma.fragments import FRAGMENTS
 
 ENVIRONMENTS = {version: Path(__file__).parents[2] / ".venv" / f"cuda-{version}" for version in ("12.8", "13.0")}
 SHAPE = {"m": 2304, "n": 1100, "k": 456}
-EXPERIMENTS = {rung: tc.Gemm(rung=rung, **SHAPE) for rung in (*OUR_RUNGS, *UNMEASURED_RUNGS)} | {
+EXPERIMENTS = {rung: tc.Gemm(rung=rung, **SHAPE) for rung in OUR_RUNGS} | {
     f"wmma-{dtype}-{tile}": tc.Wmma(dtype=dtype, tile=tile, **SHAPE)
     for dtype, fragment in FRAGMENTS.items()
     for tile in fragment.tiles

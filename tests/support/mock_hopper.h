@@ -1,4 +1,4 @@
-// The functions of hopper.cuh on the CPU, with a thread for each of a block's. It checks indices and waits, not speed.
+// The rungs' headers on the CPU, with a thread for each of a cluster's. It checks indices and waits, not speed.
 // Loads land as early as they may, and wgmma and stores read as late as they may, so a missing wait gives wrong values.
 #include <algorithm>
 #include <atomic>
@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <unistd.h>
@@ -17,6 +18,7 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __align__(...)
+#define __cluster_dims__(...)
 using std::min;
 using half = _Float16;
 struct int2 { int x, y; };
@@ -24,15 +26,30 @@ struct Index { int x; };
 struct TensorMap { half* data; long columns, rows, row_bytes, tile_rows; };
 using Pending = std::deque<std::function<void()>>;
 
-half tiles[227 * 512];
-Index blockIdx, gridDim;
-std::barrier<>*whole_block, *warpgroups[2];
-thread_local Index threadIdx;
+struct Block {
+    std::barrier<> all, warpgroups[2] = {std::barrier<>(128), std::barrier<>(128)};
+    alignas(1024) half shared[240 * 512] = {};  // these barriers are larger than a GPU's
+    half* rows[256];
+    Block(int threads) : all(threads) {}
+};
+Block* cluster[2];
+std::barrier<>* whole_cluster;
+Index gridDim;
+thread_local Block* block;
+thread_local Index blockIdx, threadIdx;
 thread_local Pending products, stores;
 
-void __syncthreads() { whole_block->arrive_and_wait(); }
-void sync_warpgroup(int group) { warpgroups[group]->arrive_and_wait(); }
+template <class T> T* in_block(int rank, T* ours) {
+    return (T*)((char*)cluster[rank]->shared + ((char*)ours - (char*)block->shared));
+}
+void __syncthreads() { block->all.arrive_and_wait(); }
+void __syncwarp() {}
+void meet_in_cluster() { whole_cluster->arrive_and_wait(); }
+void sync_warpgroup(int group) { block->warpgroups[group].arrive_and_wait(); }
 int warpgroup() { return threadIdx.x / 128; }
+int warp_number() { return threadIdx.x / 32; }
+bool is_elected() { return threadIdx.x % 32 == 0; }
+void prefetch(const TensorMap&) {}
 void show_writes_to_tma() {}
 int swizzled(int row, int col) { return row * 64 + (col / 8 ^ row % 8) * 8 + col % 8; }
 void finish_all_but(Pending& pending, size_t left) {
@@ -43,6 +60,9 @@ struct Barrier { std::mutex lock; std::atomic<int> phase; int arrivals, missing,
 void set_up(Barrier& barrier, int arrivals) {
     barrier.phase = barrier.bytes = 0, barrier.arrivals = barrier.missing = arrivals;
 }
+template <int STAGES> void set_up_stages(Barrier* full, Barrier* empty, int consumers) {
+    for (int stage = 0; stage < STAGES; stage++) set_up(full[stage], 1), set_up(empty[stage], consumers);
+}
 void count(Barrier& barrier, int arrivals, int bytes) {
     std::lock_guard locked(barrier.lock);
     barrier.missing -= arrivals, barrier.bytes += bytes;
@@ -50,6 +70,7 @@ void count(Barrier& barrier, int arrivals, int bytes) {
     barrier.missing = barrier.arrivals, barrier.phase++, barrier.phase.notify_all();
 }
 void arrive(Barrier& barrier) { count(barrier, 1, 0); }
+void arrive_in_block(Barrier& barrier, int rank) { arrive(*in_block(rank, &barrier)); }
 void arrive_and_expect(Barrier& barrier, int bytes) { count(barrier, 1, bytes); }
 void wait_for(Barrier& barrier, int phase) {
     for (int now; ((now = barrier.phase) & 1) == (phase & 1);) barrier.phase.wait(now);
@@ -59,12 +80,15 @@ half* element(const TensorMap& map, int row, int col) {
     return row < map.rows && col < map.columns ? map.data + row * map.row_bytes / 2 + col : nullptr;
 }
 void load_tile(half* to, const TensorMap& map, int row, int col, Barrier& barrier) {
-    if ((to - tiles) % 512) abort();  // the swizzle repeats every 1024 bytes
+    if (size_t(to) % 1024) abort();  // the swizzle repeats every 1024 bytes
     for (int i = 0; i < map.tile_rows * 64; i++) {
         half* from = element(map, row + i / 64, col + i % 64);
         to[swizzled(i / 64, i % 64)] = from ? *from : 0;
     }
     count(barrier, 0, -128 * map.tile_rows);
+}
+void load_tile_for_both(half* to, const TensorMap& map, int row, int col, Barrier& barrier) {
+    for (int rank : {0, 1}) load_tile(in_block(rank, to), map, row, col, *in_block(rank, &barrier));
 }
 void store_tile(const TensorMap& map, int row, int col, const half* from) {
     stores.push_back([=] {
@@ -76,7 +100,7 @@ template <int STORES> void wait_for_all_stores_but() { finish_all_but(stores, ST
 
 // Lanes 8i to 8i + 7 point at the rows of matrix i, and each lane holds two neighbours in every matrix.
 void store_matrices(half* row, const float* sums) {
-    static half* rows[256];
+    half** rows = block->rows;
     rows[threadIdx.x] = row;
     sync_warpgroup(warpgroup());
     int lane = threadIdx.x % 32;
@@ -99,14 +123,19 @@ template <int GROUPS, int SUMS> void wait_for_all_products_but(float (&)[SUMS]) 
 }
 
 using Kernel = void(TensorMap, TensorMap, TensorMap, int, int, int);
-extern "C" void launch(Kernel kernel, int blocks, int threads, const TensorMap* maps, int m, int n, int k) {
+extern "C" void launch(Kernel kernel, int blocks, int together, int threads, const TensorMap* maps, int m, int n, int k) {
     alarm(120);  // a deadlock ends the process
-    for (gridDim.x = blocks, blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
-        std::barrier<> all(threads), first(128), second(128);
-        whole_block = &all, warpgroups[0] = &first, warpgroups[1] = &second;
+    gridDim.x = blocks;
+    for (int first = 0; first < blocks; first += together) {
+        std::barrier<> all(together * threads);
+        std::unique_ptr<Block> owned[] = {std::make_unique<Block>(threads), std::make_unique<Block>(threads)};
+        whole_cluster = &all, cluster[0] = owned[0].get(), cluster[1] = owned[1].get();
         std::vector<std::jthread> running;
-        for (int i = 0; i < threads; i++)
-            running.emplace_back([=] { threadIdx.x = i, kernel(maps[0], maps[1], maps[2], m, n, k); });
+        for (int i = 0; i < together * threads; i++)
+            running.emplace_back([=] {
+                block = cluster[i / threads], blockIdx.x = first + i / threads, threadIdx.x = i % threads;
+                kernel(maps[0], maps[1], maps[2], m, n, k);
+            });
     }
     alarm(0);
 }

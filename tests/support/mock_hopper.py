@@ -16,7 +16,7 @@ _MAP_WORDS = 5  # of the mock's TensorMap
 def build(rung, folder):
     source = rung_source(rung)
     own = source[re.search(r"#define gemm |// One thread asks", source).start() :]
-    own = own.replace("extern __shared__", "extern").replace("__shared__", "static")
+    own = re.sub(r"extern __shared__ .* tiles\[\]", "half* tiles = block->shared", own).replace("__shared__", "static")
     header = Path(__file__).with_suffix(".h")
     command = ["g++", "-std=c++20", "-O1", "-march=native", "-shared", "-fPIC", "-include", header, "-xc++", "-"]
     subprocess.run([*command, "-o", folder / f"{rung}.so"], input=own, text=True, check=True)
@@ -31,7 +31,8 @@ def mock_cupy(library, launched):
             assert shared_mem <= kernel.max_dynamic_shared_size_bytes <= 226 * 1024  # the barriers take 1 KB
             launched.append(name)
             maps = np.array([encoded.view(np.uint64)[:_MAP_WORDS] for encoded in arguments[:3]])
-            library.launch(getattr(library, name), *grid, *block, maps.ctypes, *map(int, arguments[3:]))
+            together = 2 if name.endswith("x2") else 1
+            library.launch(getattr(library, name), *grid, together, *block, maps.ctypes, *map(int, arguments[3:]))
 
         return kernel
 

@@ -33,6 +33,7 @@ class OlderGpu:
             return dataclasses.replace(recorded, device=self._device)
         has_type = experiment.math_dtype in TENSOR_CORE_TYPES[self._device.arch]
         has_type |= experiment.math_dtype == "tf32" and "ALLOW_CONVERSION" in experiment.active_fields().get("math", "")
+        has_type &= experiment.kind != "triton"  # its recent releases use Tensor Cores only from Ampere on
         is_plain = not has_type or (recorded and not any(k.counted_matrix_math for k in recorded.kernels))
         name, tflops = ("volta_sgemm_128x64_nn", 3) if is_plain else ("volta_h884gemm_64x128_ldg8_nn", 30)
         time = 3 + experiment.operations / tflops / 1e6
@@ -45,6 +46,7 @@ class OlderGpu:
             quartiles_us=(time, time),
             wall_us=time + 10,
             matrix_opcodes=None,
+            compiled=numbers.compiled and numbers.compiled | {"instruction": "FMA", "async_loads": False},
             profile=None,
         )
 
@@ -52,6 +54,8 @@ class OlderGpu:
         fields = experiment.active_fields()
         if experiment.kind == "gemm":
             return experiment.rung not in RUNGS_BEFORE_AMPERE
+        if fields.get("method") == "sparse":  # 2:4 sparsity came with Ampere
+            return True
         if experiment.kind == "attention":
             lacks_bf16 = (fields.get("backend"), experiment.dtype) == ("efficient", "bf16")
             return fields["path"] in ("chained", "sdpa") or fields.get("backend") in ("flash", "cudnn") or lacks_bf16

@@ -8,7 +8,6 @@ import tcwork as tc
 from tcwork.kinds import KINDS
 
 EXPERIMENT_TYPES = [kind.experiment for kind in KINDS.values()]
-BEHIND_UNLISTED_OPTIONS = {"scale_per", "quantize", "fp8_format"}  # fields whose menus appear only after typing
 NONSENSE = [-1, 10**40, 0.5, float("nan"), float("inf"), "", " ", "ünï", "<b>", "1e3", "1,5", "٣", [], {}, b"1", 1j]
 _LARGEST = {"n": 3000, "m": 3000, "k": 3000, "c": 300, "h": 70, "w": 70, "seq": 700, "head_dim": 140, "heads": 9}
 _FEW = {
@@ -41,8 +40,7 @@ def draws(seed):
         return -(-size // multiple) * multiple
 
     for kind in itertools.cycle([*EXPERIMENT_TYPES, tc.Conv, tc.Matmul]):  # those two have the most fields
-        names = [name for name in kind.specs() if name not in BEHIND_UNLISTED_OPTIONS]
-        yield kind, {name: value(kind, name) for name in names if name in _LARGEST or chance.random() < 0.45}
+        yield kind, {name: value(kind, name) for name in kind.specs() if name in _LARGEST or chance.random() < 0.45}
 
 
 def is_bounded(experiment):

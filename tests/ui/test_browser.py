@@ -14,7 +14,6 @@ from tcwork.sources.choice import replay_source
 from tcwork.sources.nearby import after_move, size_steps
 from tcwork.ui import words
 from tcwork.ui.html.results import summary
-from tests.support.random_runs import BEHIND_UNLISTED_OPTIONS
 
 pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("page")]  # so that JupyterLab starts once
 
@@ -119,7 +118,7 @@ def test_every_control_gives_the_result_of_its_new_value(page, kind):
     from playwright.sync_api import expect
 
     panel = open_panel(page, kind)
-    for field in (name for name in KINDS[kind].experiment.specs() if name not in BEHIND_UNLISTED_OPTIONS):
+    for field in KINDS[kind].experiment.specs():
         preset, moves = route_through(kind, field)
         panel.locator("select").first.select_option(label=preset.title)
         expect(panel).to_contain_text(summary_of(preset.experiment))

@@ -10,11 +10,11 @@ from tcwork.kinds import KINDS
 from tcwork.kinds.conv.presets import INT8, INT8X32
 from tcwork.kinds.gemm.experiment import RUNGS
 from tcwork.kinds.gemm.presets import BENCH_SHAPES
+from tcwork.kinds.matmul.presets import OUTLIERS, SCALED_IN_EACH_CALL
 from tcwork.model.measurement import Measurement
 from tcwork.sources.choice import replay_source
 from tcwork.ui import words
 from tcwork.ui.html.code import code_diff
-from tests.support.random_runs import BEHIND_UNLISTED_OPTIONS
 
 
 def shown(widget):
@@ -232,29 +232,34 @@ def test_the_recording_has_every_option_of_every_menu(recorded):
     lacking = [
         (name, option) for kind, name, spec in specs for option in spec.options if (kind, name, option) not in held
     ]
-    # These two menus appear only once `scale_per` has been typed.
-    assert lacking == [
-        (name, option) for name in ("quantize", "fp8_format") for option in tc.Matmul.specs()[name].options
-    ]
+    assert lacking == []
 
 
-def test_an_unlisted_option_gets_its_menu_only_once_it_is_typed():
-    panel = tc.playground(tc.Matmul(dtype="fp8", b_layout="col_major"))
-    assert "sparse" not in dict(panel.controls["method"].options)
-    assert [name for name in BEHIND_UNLISTED_OPTIONS if panel.controls[name].layout.display != "none"] == []
-    panel._controls.typed.value = "scale_per=row"
-    panel.controls["quantize"].value = "eager"
-    assert [(finding.id, finding.expected) for finding in panel.wait().findings] == [("scaling-overhead", True)]
-    assert [name for name in BEHIND_UNLISTED_OPTIONS if panel.controls[name].layout.display == "none"] == []
-    panel.controls["scale_per"].value = "none"
-    assert panel.wait().source == "recorded"
+@pytest.mark.parametrize(
+    ("start", "moves"),
+    [
+        (tc.Triton(), {"n": 4095, "b_layout": "row_major"}),
+        (tc.Triton(), {"block_n": 256, "num_warps": 4}),
+        (tc.Triton(block_k=128, num_stages=4), {"block_k": 64}),
+        (SCALED_IN_EACH_CALL, {"quantize": "fused", "n": 1024, "dtype": "bf16"}),
+        (OUTLIERS, {"scale_per": "row", "dtype": "fp8"}),
+        (tc.Gemm(rung="wgmma"), {"m": 4097, "rung": "paired"}),
+    ],
+    ids=repr,
+)
+def test_the_moves_that_the_last_lessons_suggest_move_nothing_else(start, moves):
+    panel = tc.playground(start)
+    for name, value in moves.items():
+        panel.controls[name].value = value
+        start = start.replace(**{name: value})
+        assert (panel.wait().experiment.key, panel.wait().source) == (start.key, "recorded")
 
 
 def test_typing_best_shows_the_rung_that_it_stands_for():
     panel = tc.playground("gemm")
     panel._controls.typed.value = "rung=best"
     panel.controls["m"].value = 1024
-    assert (panel.wait().experiment, panel.wait().source) == (tc.Gemm(rung="async-store", m=1024), "recorded")
+    assert (panel.wait().experiment, panel.wait().source) == (tc.Gemm(rung="paired", m=1024), "recorded")
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -346,11 +351,11 @@ def test_a_shape_of_the_wrong_rank_is_told_the_form_of_its_own_kind():
         tc.Conv("32x128x56")
 
 
-def test_a_rung_that_must_pad_offers_cublas_as_a_measured_fix():
+def test_a_rung_that_must_pad_offers_one_that_need_not_as_a_measured_fix():
     (preset,) = (preset for preset in tc.PRESETS if "sizes that it pads" in preset.title)
     padded = tc.run(preset.experiment)
     fixed = padded.fix().after
-    assert fixed.experiment == preset.experiment.replace(rung="cublas")
+    assert fixed.experiment == preset.experiment.replace(rung="paired")
     assert fixed.gpu_us < padded.gpu_us
 
 

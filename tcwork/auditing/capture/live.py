@@ -18,7 +18,6 @@ from tcwork.auditing.capture.libraries import library_of
 from tcwork.auditing.capture.non_finite import NonFiniteSearch
 from tcwork.auditing.capture.observer import Observer
 from tcwork.auditing.capture.profiler import chrome_trace, kernel_times
-from tcwork.auditing.capture.triton_kernels import TritonKernels
 from tcwork.auditing.operators import kind_of_call
 from tcwork.auditing.readers.files import read_profile
 from tcwork.auditing.trace import NOTES
@@ -26,6 +25,7 @@ from tcwork.cuda.activity import CuptiError
 from tcwork.cuda.counters import Counters, match_counts
 from tcwork.cuda.neighbours import gpu_is_shared
 from tcwork.diagnosis.kernel_names import is_from_a_library
+from tcwork.kinds.triton.launches import TritonKernels
 from tcwork.model.errors import NoGpu, NoProfiler, TcworkError
 from tcwork.model.measurement import Device
 from tcwork.model.operator_call import OperatorCall

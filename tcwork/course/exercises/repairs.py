@@ -28,9 +28,12 @@ class Repair(Exercise):
     plausible: Sequence[Mapping[str, Sequence[Value]]]  # each a grid around the start
     demands: Mapping[str, Callable[[Any], bool]] = field(default_factory=dict)  # of the answer, by their complaint
     largest_error: float | None = None
+    rival: tuple[str, Experiment] | None = None  # its name, and what the answer must be faster than
 
     def plausible_answers(self) -> Iterator[Experiment]:
         yield self.start
+        if self.rival:
+            yield self.rival[1]
         for axes in self.plausible:
             yield from grid(self.start, axes)
 
@@ -70,6 +73,8 @@ class Repair(Exercise):
             return Mark("wrong", f"{complaint} {origin}.")
         if result.verdict == "unknown":
             return Mark("untested", f"The numbers are right, but the evidence does not show which cores ran. {origin}.")
+        if self.rival:
+            return _against(result, self.rival[0], run_on(self.rival[1], source))
         before = run_on(self.start, source)
         change = f"{words.outcome(before)} → {words.outcome(result)}, error {words.relative_error(result)}"
         doubt = words.warning(before.measurement, result.measurement)
@@ -84,6 +89,20 @@ class Repair(Exercise):
         if self.largest_error and (result.error or 0) > self.largest_error:
             return f"The error is {words.relative_error(result)}, and the budget is {self.largest_error:g}."
         return None
+
+
+def _against(result: Result, name: str, rival: Result) -> Mark:
+    origin, doubt = words.origin(result), words.warning(result.measurement, rival.measurement)
+    times = f"{words.outcome(result)}, against {words.outcome(rival)} for {name}"
+    if not rival.gpu_us:
+        return Mark("untested", f"There is no time to beat: {times}. {origin}.")
+    if (result.gpu_us or 0) < rival.gpu_us:
+        return Mark(
+            "solved", f"It takes {times}, with an error of {words.relative_error(result)}. {origin}.", origin, doubt
+        )
+    matmul_us = sum(kernel.gpu_us for kernel in result.kernels if kernel.role == "tensor")
+    alone = f" The matmul alone takes {words.duration(matmul_us)}." if matmul_us else ""
+    return Mark("wrong", f"It is accurate enough, but takes {times}.{alone} {origin}.", footnote=doubt)
 
 
 def _expectation(result: Result) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
+from tcwork.kinds.gemm.tiling import LINE
 from tcwork.model.experiment import Experiment, experiment_class, matmul_memory, require_32_bit_indices, round_up
 from tcwork.model.fields import choice, size
 from tcwork.model.measurement import Device
@@ -15,16 +16,23 @@ class Rung(NamedTuple):
     family: Literal["simt", "wmma", "mma", "wgmma", "cublas"]
     multiples: tuple[int, int, int]  # M, N and K are padded to these
     least_sm: int = 70
+    builds_on: str | None = None  # where that is not the rung below
+    has_many_tiles: bool = False
 
     def runs_on(self, capability: tuple[int, int]) -> bool:
         # Only Hopper has wgmma: Blackwell replaces it with another instruction.
         return capability == (9, 0) if self.family == "wgmma" else capability >= divmod(self.least_sm, 10)
 
     @property
+    def handles_edges(self) -> bool:
+        return self.multiples == _ANY_SHAPE
+
+    @property
     def needs(self) -> str:
         return "a Hopper GPU (sm_90)" if self.family == "wgmma" else f"sm_{self.least_sm} or later"
 
 
+_ANY_SHAPE = (1, 8, 8)  # the TMA needs only rows that are a multiple of 16 bytes
 RUNGS = {
     "plain": Rung("CUDA cores", "simt", (32, 32, 32), 60),
     "warp-tile": Rung("One warp per WMMA tile", "wmma", (16, 16, 16)),
@@ -39,22 +47,24 @@ RUNGS = {
     "persistent": Rung("Persistent blocks", "wgmma", (128, 256, 64), 90),
     "async-store": Rung("Asynchronous stores", "wgmma", (128, 256, 64), 90),
     "cluster": Rung("Clusters that share their loads", "wgmma", (256, 256, 64), 90),
+    "edges": Rung("The TMA handles the edges", "wgmma", _ANY_SHAPE, 90, builds_on="async-store"),
+    "tiles": Rung("A tile chosen for the shape", "wgmma", _ANY_SHAPE, 90, has_many_tiles=True),
+    "uniform": Rung("A main loop in uniform registers", "wgmma", _ANY_SHAPE, 90, has_many_tiles=True),
+    "paired": Rung("Clusters where the loads are slow", "wgmma", _ANY_SHAPE, 90, has_many_tiles=True),
     "cublas": Rung("cuBLAS, through PyTorch", "cublas", (1, 1, 1), 60),
 }
-# No GPU has run these, so no menu, fix, lesson or benchmark leads to them. The TMA needs rows of 16-byte multiples.
-UNMEASURED_RUNGS = {
-    "edges": Rung("The TMA handles the edges", "wgmma", (1, 8, 8), 90),
-    "tiles": Rung("A tile chosen for the shape", "wgmma", (1, 8, 8), 90),
-}
-EVERY_RUNG = RUNGS | UNMEASURED_RUNGS
-BEST = {"wmma": "pipelined", "mma": "swizzled", "wgmma": "async-store"}  # by family; each is another name for its rung
+BEST = {
+    "wmma": "pipelined",
+    "mma": "swizzled",
+    "wgmma": "async-store",
+}  # with a fixed tile; each is another name for it
 OUR_RUNGS = [rung for rung in RUNGS if rung != "cublas"]
 _SIZES = (256, 1024, 4096, 4097, 8192)
 _ALIASES = {rung: family for family, rung in BEST.items()} | {BEST["mma"]: "mma mma.sync"}
 
 
 def best_rung(capability: tuple[int, int]) -> str:
-    return next(name for name in ("async-store", "swizzled", "padded", "plain") if RUNGS[name].runs_on(capability))
+    return next(name for name in ("paired", "swizzled", "padded", "plain") if RUNGS[name].runs_on(capability))
 
 
 @experiment_class
@@ -67,9 +77,9 @@ class Gemm(Experiment):
     rung: str = choice(
         "cublas",
         "Rung",
-        "wmma, mma and wgmma name the best rung of each family, and best names the best for the GPU",
-        dict.fromkeys([*EVERY_RUNG, "best"], "") | _ALIASES,
-        unlisted=(*UNMEASURED_RUNGS, "best"),
+        "best names the fastest for the GPU; wmma, mma and wgmma name each family's fastest with a fixed tile",
+        dict.fromkeys([*RUNGS, "best"], "") | _ALIASES,
+        unlisted=("best",),
     )
     m: int = size(4096, "M", "Rows of A", steps=_SIZES, most=16 * 65535)  # CUDA's limit on the height of a grid
     n: int = size(4096, "N", "Columns of B", steps=_SIZES)
@@ -87,8 +97,10 @@ class Gemm(Experiment):
     @property
     def padded_sizes(self) -> tuple[int, int, int]:
         """M, N and K, rounded up to the multiples that the rung needs."""
-        rung = BEST["wgmma"] if self.rung == "best" else self.rung  # until a run says which GPU it is for
-        m, n, k = map(round_up, (self.m, self.n, self.k), EVERY_RUNG[rung].multiples)
+        rung = RUNGS[BEST["wgmma"] if self.rung == "best" else self.rung]  # until a run says which GPU it is for
+        m, n, k = map(round_up, (self.m, self.n, self.k), rung.multiples)
+        if rung.handles_edges and k != self.k:  # a copy is needed anyway, so it may as well have fast rows
+            k = round_up(k, LINE)
         return m, n, k
 
     @property

@@ -6,7 +6,8 @@ from tcwork.diagnosis.build_modes import HAS_TCGEN05, IN_THE_USERS_BUILD
 from tcwork.diagnosis.failure_mode import change, sign
 from tcwork.diagnosis.observation import Fact, Observation
 from tcwork.diagnosis.rules import Diagnosis, failure_mode
-from tcwork.kinds.gemm.experiment import EVERY_RUNG, RUNGS, UNMEASURED_RUNGS, Gemm, best_rung
+from tcwork.kinds.gemm.experiment import RUNGS, Gemm, best_rung
+from tcwork.kinds.gemm.tiling import LINE, chosen_tile
 from tcwork.kinds.matmul.shape_modes import library_skips_small_work, too_small, unaligned_size
 from tcwork.model import gpus
 from tcwork.model.gpus import HOPPER
@@ -24,6 +25,7 @@ _BOTTLENECKS = {  # with the nearest rung that is clearly faster for removing it
     "specialized": ("Each block computes one tile, so the next tile's loads wait for a new block.", "async-store"),
     "persistent": ("The Tensor Cores are idle while a tile is stored.", "async-store"),
 }
+_WIDE = ((128, 256), (128, 192))  # tiles whose math hides the bookkeeping
 _TO_CUBLAS = change("cuBLAS chooses its tile for the shape.", is_trade=True, rung="cublas")
 
 
@@ -49,7 +51,7 @@ class GemmObservation(Observation):
 )
 def starved_kernel(seen: GemmObservation) -> Diagnosis:
     capability = seen.device.capability
-    if seen.rung in ("cublas", *UNMEASURED_RUNGS) or not RUNGS[seen.rung].runs_on(capability):
+    if seen.rung == "cublas" or not RUNGS[seen.rung].runs_on(capability):
         return None
     if not seen.may_have_run or not gpus.has_tensor_cores(seen.device):
         return None
@@ -65,14 +67,21 @@ def starved_kernel(seen: GemmObservation) -> Diagnosis:
 
 
 def _shape_does_not_suit(seen: GemmObservation) -> Diagnosis:
-    tile_m, tile_n, tile_k = RUNGS[seen.rung].multiples
-    if seen.m % tile_m or seen.n % tile_n or seen.k % tile_k:
+    rung, best = RUNGS[seen.rung], best_rung(seen.device.capability)
+    to_best = [change(is_trade=True, rung=best)] if RUNGS[best].handles_edges else []
+    if any(size % multiple for size, multiple in zip((seen.m, seen.n, seen.k), rung.multiples, strict=True)):
         detail = "The matrices are copied into padded buffers on every call."
         if seen.n % 8 or seen.k % 8:
             return f"{detail} cuBLAS makes no copy, but needs N and K in multiples of 8 to be fast.", []
-        return detail, [change("cuBLAS needs no such copy.", is_trade=True, rung="cublas")]
-    if 2 * (seen.m // tile_m) * (seen.n // tile_n) < seen.device.multiprocessors:
-        return f"Its {tile_m} × {tile_n} tiles are too few to occupy {seen.device.multiprocessors} SMs.", [_TO_CUBLAS]
+        return detail, [*to_best, change("cuBLAS needs no such copy.", is_trade=True, rung="cublas")]
+    tile_m, tile_n, _ = RUNGS[rung.builds_on or seen.rung].multiples
+    multiprocessors = seen.device.multiprocessors
+    if not rung.has_many_tiles and 2 * -(-seen.m // tile_m) * -(-seen.n // tile_n) < multiprocessors:
+        return f"Its {tile_m} × {tile_n} tiles are too few to occupy {multiprocessors} SMs.", [*to_best, _TO_CUBLAS]
+    if seen.rung == "tiles" and multiprocessors and (tile := chosen_tile(seen.m, seen.n, multiprocessors)) not in _WIDE:
+        return "With {} × {} tiles, a step's bookkeeping takes longer than its math.".format(*tile), to_best
+    if rung.handles_edges and seen.rung != best and seen.k % LINE:
+        return f"K is not a multiple of {LINE}, so rows straddle lines of 128 bytes, and loads limit the rate.", to_best
     return None
 
 
@@ -118,7 +127,7 @@ def _shape_does_not_suit(seen: GemmObservation) -> Diagnosis:
     ],
 )
 def instruction_unsupported(seen: GemmObservation) -> Diagnosis:
-    rung, capability = EVERY_RUNG[seen.rung], seen.device.capability
+    rung, capability = RUNGS[seen.rung], seen.device.capability
     if rung.runs_on(capability) or not seen.may_be_refused:
         return None
     return f"This rung needs {rung.needs}, and the GPU is {seen.device.arch}.", [change(rung=best_rung(capability))]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from tcwork.kinds.gemm.experiment import EVERY_RUNG, Gemm
+from tcwork.kinds.gemm.experiment import RUNGS, Gemm
 from tcwork.kinds.kind import OwnCode
 from tcwork.model.files import read_source
 
@@ -17,16 +17,17 @@ def rung_text(rung: str) -> str:
 
 
 def rung_kernel(rung: str) -> str:
-    return f"gemm_{EVERY_RUNG[rung].family}_{rung.replace('-', '_')}"
+    return f"gemm_{RUNGS[rung].family}_{rung.replace('-', '_')}"
 
 
 def rung_source(rung: str) -> str:
     """The kernel gets a name of its own, for profilers, and its launch geometry is left where the host can read it."""
-    family, least_sm = EVERY_RUNG[rung].family, EVERY_RUNG[rung].least_sm
+    family, least_sm = RUNGS[rung].family, RUNGS[rung].least_sm
     headers = {"wmma": family == "wmma", "ampere": least_sm == 80, "hopper": family == "wgmma"}
     parts = [read_source(_FOLDER / f"{name}.cuh") for name, is_needed in headers.items() if is_needed]
-    if rung == "tiles":  # which names a kernel and a geometry for each of its tiles
-        return "\n".join([*parts, read_source(_FOLDER / "narrower.cuh"), rung_text(rung)])
+    if RUNGS[rung].has_many_tiles:  # it names a kernel and a geometry for each
+        more = ["narrower"] if rung == "tiles" else ["narrower", "lean"]
+        return "\n".join([*parts, *(read_source(_FOLDER / f"{name}.cuh") for name in more), rung_text(rung)])
     geometry = "__device__ int geometry[] = {BM, BN, THREADS, SHARED_BYTES};\n"
     return "\n".join([*parts, f"#define gemm {rung_kernel(rung)}\n", rung_text(rung), geometry])
 
@@ -35,4 +36,4 @@ def rung_code(gemm: Gemm) -> OwnCode | None:
     if gemm.rung == "cublas":
         return None
     # wgmma exists only in the variant of sm_90 that no later GPU runs.
-    return OwnCode(rung_source(gemm.rung), "sm_90a" if EVERY_RUNG[gemm.rung].family == "wgmma" else None)
+    return OwnCode(rung_source(gemm.rung), "sm_90a" if RUNGS[gemm.rung].family == "wgmma" else None)

@@ -6,11 +6,11 @@ import inspect
 from dataclasses import replace
 
 from tcwork.cuda.program import Program, header_search, indent, nvrtc_call, random_tensor, torch_program, zeros
-from tcwork.kinds.gemm.experiment import EVERY_RUNG, Gemm
+from tcwork.kinds.gemm.experiment import RUNGS, Gemm
 from tcwork.kinds.gemm.kernel import rung_kernel, rung_source
-from tcwork.kinds.gemm.tiling import TILES, cycles_for_each_step
+from tcwork.kinds.gemm.tiling import LINE, TILES, cycles_for_each_step
 
-_STORING_BY_TMA = ("async-store", "cluster", "edges", "tiles")
+_STORING_BY_TMA = ("async-store", "cluster", "edges", "tiles", "uniform", "paired")
 _PERSISTENT = ("persistent", *_STORING_BY_TMA)
 _IMPORTS = ["import os", "import sys", "import tempfile", "from pathlib import Path", ""]
 _IMPORTS += ["import cupy as cp", "import numpy as np", "import torch"]
@@ -59,7 +59,7 @@ def gemm_program(gemm: Gemm) -> Program:
 
 
 def _opening(rung: str) -> str:
-    is_hopper = EVERY_RUNG[rung].family == "wgmma"
+    is_hopper = RUNGS[rung].family == "wgmma"
     arch = '"sm_90a"' if is_hopper else '"sm_{}{}".format(*torch.cuda.get_device_capability())'
     lines = [*_IMPORTS, *(["from cuda.bindings import driver"] if is_hopper else [])]
     lines += ["", f'SOURCE = r"""\n{rung_source(rung)}"""', "", "", header_search(), "", nvrtc_call()]
@@ -70,7 +70,7 @@ def _opening(rung: str) -> str:
         'with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as cubin:',
         f"    cubin.write(compile_to_cubin(SOURCE, {arch}, includes))",
         "    module = cp.RawModule(path=cubin.name)",
-        *indent(_loading(rung) if rung != "tiles" else _loading_each_tile()),
+        *indent(_loading_each_tile(rung) if RUNGS[rung].has_many_tiles else _loading(rung)),
     ]
     return "\n".join(lines)
 
@@ -83,39 +83,45 @@ def _loading(rung: str) -> list[str]:
     ]
 
 
-def _loading_each_tile() -> list[str]:
-    name = rung_kernel("tiles")
-    return [f'kernels = {{(bm, bn): module.get_function(f"{name}_{{bm}}x{{bn}}") for bm, bn in {TILES}}}']
+def _loading_each_tile(rung: str) -> list[str]:
+    kernel = f'module.get_function(f"{rung_kernel(rung)}_{{bm}}x{{bn}}")'
+    if rung == "paired":
+        kernel = f'[module.get_function(f"{rung_kernel(rung)}_{{bm}}x{{bn}}x{{blocks}}") for blocks in (1, 2)]'
+    return [f"shapes = {TILES}", f"kernels = {{(bm, bn): {kernel} for bm, bn in shapes}}"]
 
 
-def _choosing_the_tile() -> list[str]:
+def _choosing_the_tile(rung: str) -> list[str]:
+    lines = ["", inspect.getsource(cycles_for_each_step), ""]
+    kernel, estimate = "kernels[bm, bn]", "tile, m, n, multiprocessors"
+    if rung == "paired":
+        lines.append(f"blocks = 2 if k % {LINE} else 1  # such rows straddle lines of 128 bytes, which slows the loads")
+        kernel, estimate = f"{kernel}[blocks - 1]", f"{estimate}, blocks"
     return [
-        "",
-        inspect.getsource(cycles_for_each_step),
-        "",
+        *lines,
         "multiprocessors = torch.cuda.get_device_properties().multi_processor_count",
-        "bm, bn = min(kernels, key=lambda tile: cycles_for_each_step(tile, m, n, multiprocessors))",
+        f"bm, bn = min(kernels, key=lambda tile: cycles_for_each_step({estimate}))",
         '_, _, threads, shared_bytes = cp.ndarray(4, np.int32, module.get_global(f"geometry_{bm}x{bn}")).tolist()',
-        "kernel = kernels[bm, bn]",
+        f"kernel = {kernel}",
         "kernel.max_dynamic_shared_size_bytes = shared_bytes",
     ]
 
 
 def _launch(rung: str, a: str, b: str) -> list[str]:
-    lines = _choosing_the_tile() if rung == "tiles" else []
+    lines = _choosing_the_tile(rung) if RUNGS[rung].has_many_tiles else []
     if rung in _PERSISTENT:
-        tiles = "-(-m // bm) * -(-n // bn)" if EVERY_RUNG[rung].multiples[0] == 1 else "m // bm * (n // bn)"
+        rows = "-(-m // (blocks * bm)) * blocks" if rung == "paired" else "-(-m // bm)"
         lines += [
             "# The fewest pairs of blocks that finish in as many rounds as all the SMs would.",
-            f"tiles, units = {tiles}, torch.cuda.get_device_properties().multi_processor_count // 2 * 2",
+            f"tiles, units = {rows} * -(-n // bn), torch.cuda.get_device_properties().multi_processor_count // 2 * 2",
             "rounds = -(-tiles // units)",
             "grid = (-(-tiles // (2 * rounds)) * 2,)",
         ]
     else:
         lines.append("grid = n // bn, m // bm")
     pointers = [f"np.uint64({name}.data_ptr())" for name in (a, b, "c")]
-    if EVERY_RUNG[rung].family == "wgmma":
-        pointers[:2] = f"tensor_map({a}, bm)", f"tensor_map({b}, {'bn // 2' if rung == 'cluster' else 'bn'})"
+    if RUNGS[rung].family == "wgmma":
+        rows_of_b = {"cluster": "bn // 2", "paired": "bn // blocks"}.get(rung, "bn")
+        pointers[:2] = f"tensor_map({a}, bm)", f"tensor_map({b}, {rows_of_b})"
     if rung in _STORING_BY_TMA:
         pointers[2] = "tensor_map(c, 64)"
     return [*lines, f"arguments = {', '.join(pointers)}, *np.int32([m, n, k])"]

@@ -8,13 +8,13 @@ from tcwork.cuda import references
 from tcwork.cuda.checker import tolerance
 from tcwork.cuda.job import Job, Journal, Refusal
 from tcwork.cuda.standalone import start
-from tcwork.kinds.gemm.experiment import EVERY_RUNG, Gemm
+from tcwork.kinds.gemm.experiment import RUNGS, Gemm
 from tcwork.kinds.gemm.program import gemm_program
 from tcwork.model.stage import Stage
 
 
 def prepare(gemm: Gemm, _journal: Journal) -> Job:
-    rung, capability = EVERY_RUNG[gemm.rung], torch.cuda.get_device_capability()
+    rung, capability = RUNGS[gemm.rung], torch.cuda.get_device_capability()
     if not rung.runs_on(capability):
         raise Refusal(
             Stage.ARCHITECTURE_CHECK, "This rung needs {}, and this GPU is sm_{}{}.".format(rung.needs, *capability)

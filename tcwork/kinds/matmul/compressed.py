@@ -18,7 +18,12 @@ def quantize(x, dtype):
 
 '''
 # Each shape gets its own kernels, and no pool of compiler processes is started for so few.
-_COMPILE = '@torch.compile(fullgraph=True, dynamic=False, options={"compile_threads": 1})'
+_COMPILE = [
+    "",
+    "",
+    "layer(a, b8, b_scale)  # any error is easier to read before compiling",
+    'layer = torch.compile(layer, fullgraph=True, dynamic=False, options={"compile_threads": 1})',
+]
 
 
 def scaled_program(matmul: Matmul, operands: list[str]) -> Program:
@@ -35,8 +40,9 @@ def scaled_program(matmul: Matmul, operands: list[str]) -> Program:
         arguments, body = "a8, a_scale", [_scaled_matmul(matmul)]
     else:
         arguments, body = "a", [f"a8, a_scale = quantize({x}, {dtype})", _scaled_matmul(matmul)]
-    inputs += ["", "", *([_COMPILE] if matmul.quantize == "fused" else [])]
-    inputs += [f"def layer({arguments}, b8, b_scale):", *indent(body)]
+    inputs += ["", "", f"def layer({arguments}, b8, b_scale):", *indent(body)]
+    if matmul.quantize == "fused":
+        inputs += _COMPILE
     crop = f"[:{matmul.m}, :{matmul.n}]" if (m, n) != (matmul.m, matmul.n) else ""
     return torch_program(_IMPORTS, inputs, [f"return layer({arguments}, b8, b_scale){crop}"], _CHECK)
 

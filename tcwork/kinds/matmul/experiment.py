@@ -67,7 +67,6 @@ class Matmul(Experiment):
         "plain: a @ b. out: with out=. loop: one call for each matrix of the batch. "
         "real-fp16: a complex matmul as one real fp16 matmul. sparse: B is pruned to 2:4 sparsity",
         {"plain": "matmul mm bmm batched", "out": "out=", "loop": "separate", "real-fp16": "real", "sparse": "2:4"},
-        unlisted=("sparse",),
     )
     a_layout: str = choice(
         "row_major",
@@ -92,7 +91,6 @@ class Matmul(Experiment):
         f"outliers: one value in every {ROWS_PER_OUTLIER}th row of A is {OUTLIER}",
         {"random": "randn", "converted": "from_fp32", "identity": "eye", "large": "big", "outliers": "outlier"},
         when=_is_plain_and_real,
-        unlisted=("outliers",),
     )
     scale: str = choice(
         "after",
@@ -107,7 +105,7 @@ class Matmul(Experiment):
         "Draw A and B in bf16, and scale them to 8 bits with one scale for each tensor, or for each token and output",
         {"none": "off", "tensor": "per_tensor tensorwise", "row": "per_row rowwise token channel"},
         when=_takes_scales,
-        unlisted=("tensor", "row"),
+        grid=Grid.KEEP,
     )
     quantize: str = choice(
         "once",
@@ -267,8 +265,10 @@ class Matmul(Experiment):
         input_bytes = 2 * size + 4 if is_copied or self.method == "real-fp16" else max(size, 3)
         is_output_copied = self.method == "loop" or self.values != "random"
         output_bytes = (4 if size == 1 else size) * (2 if is_output_copied else 1)
-        if self._has_scales or self.method == "sparse":  # the steps of a conversion hold fp32 copies or indices
-            input_bytes, output_bytes = 14, 12 if self.dtype == "int8" else 2
-        stored = self.batch * (input_bytes * (m * k + k * n) + output_bytes * m * n)
+        converting = 0
+        if self._has_scales or self.method == "sparse":
+            input_bytes, output_bytes = 5, 12 if self.dtype == "int8" else 2
+            converting = 9 * k * max(m, n)  # fp32 copies or indices, of one operand at a time
+        stored = self.batch * (input_bytes * (m * k + k * n) + output_bytes * m * n) + converting
         widened = in_a_block(self.batch * max(m * k, k * n, m * n), k)
         return checked_memory(stored, widened, is_complex=self.is_complex)

@@ -11,6 +11,9 @@ SMALL_COMPLEX = Matmul(m=40, n=40, k=80, dtype="complex64", autocast="fp16")
 IDENTITY = Matmul(dtype="fp32", tf32=True, data="identity")
 LARGE_SCORES = Matmul(data="large")
 FP16_ACCUMULATOR = Matmul(accumulate="fp16")
+SCALED_IN_EACH_CALL = Matmul(dtype="fp8", b_layout="col_major", scale_per="tensor", quantize="eager")
+WEIGHT_ONLY = Matmul(dtype="int8", b_layout="col_major", scale_per="row", quantize="weight-only")
+OUTLIERS = Matmul(dtype="int8", b_layout="col_major", data="outliers", scale_per="tensor")
 
 PRESETS = (
     Preset("complex64 under autocast", Matmul(dtype="complex64", autocast="fp16"), "cuda-cores"),
@@ -21,6 +24,9 @@ PRESETS = (
     Preset("TF32 times the identity", IDENTITY, "tensor-cores"),
     Preset("FP16 scores that overflow", LARGE_SCORES, "tensor-cores"),
     Preset("FP16 with an FP16 accumulator", FP16_ACCUMULATOR, "tensor-cores"),
+    Preset("FP8, scaled in each call", SCALED_IN_EACH_CALL, "tensor-cores"),
+    Preset("INT8 weights, widened in each call", WEIGHT_ONLY, "tensor-cores"),
+    Preset("INT8 with outliers", OUTLIERS, "tensor-cores"),
     Preset("Healthy FP16", Matmul(), "tensor-cores"),
 )
 

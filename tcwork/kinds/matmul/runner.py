@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,9 +17,12 @@ from tcwork.kinds.matmul.experiment import Matmul
 from tcwork.kinds.matmul.program import is_quantized, matmul_program, reference_operands
 from tcwork.model.stage import Stage
 
+_SET_BY_INDUCTOR: dict[str, str] = {}
+
 
 def prepare(matmul: Matmul, _journal: Journal) -> Job:
-    variables = start(matmul_program(matmul), Stage.PYTORCH_CALL)
+    with _compiling() if matmul.active_fields().get("quantize") == "fused" else nullcontext():
+        variables = start(matmul_program(matmul), Stage.PYTORCH_CALL)
 
     def reference() -> Iterator[references.Block]:
         for block in references.matmul_blocks(*(variables[name] for name in reference_operands(matmul))):
@@ -35,6 +40,18 @@ def prepare(matmul: Matmul, _journal: Journal) -> Job:
     accumulator = "fp16" if matmul.sums_in_fp16 else "fp32"
     limit = tolerance(*_rounded_to(matmul), terms=matmul.k, accumulator=accumulator)
     return Job(variables["call"], reference, limit, terms=matmul.k, unpack=unpack)
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """Inductor points Triton to its own cache and ptxas through the environment. No other kernel may inherit that."""
+    before = set(os.environ)
+    os.environ.update(_SET_BY_INDUCTOR)
+    try:
+        torch.compiler.reset()  # torch 2.11 counts each program's layer as a recompilation, and stops at eight
+        yield
+    finally:
+        _SET_BY_INDUCTOR.update({name: os.environ.pop(name) for name in os.environ.keys() - before})
 
 
 def _rounded_to(matmul: Matmul) -> list[str]:

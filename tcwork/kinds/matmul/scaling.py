@@ -1,17 +1,20 @@
-"""Failure modes of a layer that is scaled to 8 bits."""
+"""Failure modes of a layer whose weights are compressed: scaled to 8 bits, or sparse."""
 
 from __future__ import annotations
 
 from tcwork.diagnosis.failure_mode import Change, change
 from tcwork.diagnosis.observation import Fact, Observation
 from tcwork.diagnosis.rules import Diagnosis, failure_mode
-from tcwork.kinds.matmul.experiment import OUTLIER
+from tcwork.kinds.matmul.experiment import OUTLIER, Matmul
 from tcwork.kinds.matmul.observation import MatmulObservation
+from tcwork.kinds.matmul.presets import OUTLIERS, SCALED_IN_EACH_CALL
 from tcwork.model import gpus
+from tcwork.model.gpus import HOPPER
 
 # Of the matmul's time. Scaling buys faster math, and widening does not.
 _COSTLY_SCALING, _COSTLY_WIDENING = 0.5, 0.2
 _SEEN_UP_TO = 4096  # in a larger matmul, the conversions may be a small part
+_FEW_SPARSE_OUTPUTS = 512 * 4096
 _IN_16_BITS = change(
     "The layer's weights take twice the memory.",
     line="y = F.linear(x, weight_16)  # back to 16 bits; convert the weights once, outside the step",
@@ -35,13 +38,14 @@ class ScalingObservation(Observation):
     "scaling-overhead",
     ScalingObservation,
     harm="slow",
-    lesson="07",
+    lesson="12",
     title="An 8-bit layer spends much of its time on conversions",
     cause="Each step of a conversion is one more pass over the tensor. 8 bits gain speed when that work is fused into "
     "another kernel, as serving libraries do and `torch.compile` may. Otherwise it can be faster to keep the layer in "
     "16 bits, with its scales multiplied into its weights once.",
-    holds_on="Every GPU. Seen in eager PyTorch on an H100, from 16 to 8,192 rows.",
-    reproducer=None,
+    holds_on="Every GPU. Measured on an H100.",
+    measured_on=HOPPER,
+    reproducer=SCALED_IN_EACH_CALL,
     backfires="If the model is in 8 bits so that it fits in memory, 16-bit weights may not fit.",
     is_beyond_tuning=True,
 )
@@ -72,10 +76,16 @@ def converts_in_each_call(seen: MatmulObservation) -> Diagnosis:
         if not is_costly(seen.conversion_us, matmul_us, widens=widens):
             return None
         detail += f" The conversions take {seen.conversion_us / matmul_us:.1f} times as long as the matmul."
-    elif seen.quantize in ("once", "fused") or (seen.m if widens else max(seen.n, seen.k)) > _SEEN_UP_TO:
+    elif not _is_likely_costly(seen, widens=widens):
         return None
     fusing = [change("The first call waits for torch.compile.", quantize="fused")] if seen.quantize == "eager" else []
     return detail, [*fusing, _to_16_bits(seen)]
+
+
+def _is_likely_costly(seen: MatmulObservation, *, widens: bool) -> bool:
+    """Without the kernels' times. An unaligned matmul is so slow that its conversions matter little."""
+    is_large = (seen.m if widens else max(seen.n, seen.k)) > _SEEN_UP_TO
+    return seen.quantize in ("eager", "weight-only") and not is_large and not seen.odd_leading_dimensions
 
 
 def _to_16_bits(seen: MatmulObservation) -> Change:
@@ -87,13 +97,14 @@ def _to_16_bits(seen: MatmulObservation) -> Change:
     "int8-outliers",
     MatmulObservation,
     harm="inexact",
-    lesson="07",
+    lesson="12",
     title="A few large values take up int8's range",
     cause="int8 has evenly spaced steps, and the largest value sets their size for every value that shares its scale. "
     "A scale for each row confines the damage to the rows that have an outlier. fp8 keeps about the same relative "
     "precision for small values as for large ones.",
-    holds_on="Every GPU: it is a limit of the format. Checked on a CPU.",
-    reproducer=None,
+    holds_on="Every GPU: it is a limit of the format. Measured on an H100.",
+    measured_on=HOPPER,
+    reproducer=OUTLIERS,
 )
 def int8_outliers(seen: MatmulObservation) -> Diagnosis:
     if (seen.dtype, seen.data) != ("int8", "outliers") or not seen.may_have_run:
@@ -104,3 +115,25 @@ def int8_outliers(seen: MatmulObservation) -> Diagnosis:
     to_fp8 = [change(dtype="fp8")] if gpus.multiplies(seen.device, "fp8") else []
     detail = f"A value of {OUTLIER} makes each step {OUTLIER / 127:.1f}, and the other values are about 1."
     return detail, [*by_row, *to_fp8, _to_16_bits(seen)]
+
+
+@failure_mode(
+    "sparse-overhead",
+    MatmulObservation,
+    harm="slow",
+    lesson="12",
+    title="2:4 sparsity may not pay in a small matmul",
+    cause="The sparse kernel that PyTorch chooses takes about the same time for few tokens as for hundreds. The dense "
+    "kernels adapt to the shape, and can be several times faster there.",
+    holds_on="PyTorch's cuSPARSELt backend, with its default algorithm. Measured on an H100.",
+    measured_on=HOPPER,
+    reproducer=Matmul(dtype="bf16", method="sparse", m=256),
+    is_beyond_tuning=True,
+)
+def sparse_overhead(seen: MatmulObservation) -> Diagnosis:
+    if seen.method != "sparse" or not seen.may_have_run or seen.m * seen.n > _FEW_SPARSE_OUTPUTS:
+        return None
+    if seen.device.capability < (8, 0) or seen.n % 16 or seen.k % 16:  # it is refused
+        return None
+    dense = change("The weights take nearly twice the memory.", is_trade=True, method="plain")
+    return f"The output is only {seen.m} × {seen.n}.", [dense]

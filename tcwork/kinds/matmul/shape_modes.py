@@ -5,9 +5,10 @@ from __future__ import annotations
 from tcwork.diagnosis.failure_mode import Change, change, padding, sign
 from tcwork.diagnosis.messages import CUBLAS_NOT_SUPPORTED
 from tcwork.diagnosis.observation import Observation
-from tcwork.diagnosis.rules import Diagnosis, failure_mode
+from tcwork.diagnosis.rules import Diagnosis, applies, failure_mode
 from tcwork.kinds.matmul.experiment import Matmul
 from tcwork.kinds.matmul.observation import SMALL_OPERATIONS, MatmulObservation
+from tcwork.kinds.matmul.scaling import converts_in_each_call
 from tcwork.model import gpus
 from tcwork.model.dtypes import DTYPES, LOAD_BYTES
 from tcwork.model.experiment import round_up
@@ -166,6 +167,13 @@ def operand_layout(seen: MatmulObservation) -> Diagnosis:
             _pad_any(16),
         ),
         sign(
+            r"Both dimensions must be larger or equal than and a multiple of \((\d{1,3}), (\d{1,3})\)",
+            lambda found: f"The weight's sizes must be multiples of {found[1]} and {found[2]}.",
+            title="2:4 sparse matmuls support only some sizes",
+            cause="PyTorch compresses a weight in whole tiles, whose size depends on the type and the backend.",
+            next_step="Resize the layer to those multiples, or leave it dense.",
+        ),
+        sign(
             r"(?:size_[nk]|_per_partition) ?= ?(\d{1,9}) is not divisible by (?:tile_[nk]_size|min_thread_[nk]) ?= ?"
             r"(\d{1,4})",
             lambda found: f"A layer's width on one GPU is {found[1]}, and the kernel needs a multiple of {found[2]}.",
@@ -201,7 +209,8 @@ def size_limit(seen: MatmulObservation) -> Diagnosis:
     MatmulObservation,
     title="2:4 sparse matmuls support only some sizes",
     cause="PyTorch compresses a 16-bit weight only if both its sizes are multiples of 16.",
-    holds_on="From PyTorch's source, for its cuSPARSELt backend.",
+    holds_on="PyTorch's cuSPARSELt backend. Measured on an H100.",
+    lesson="12",
 )
 def sparse_size_limit(seen: MatmulObservation) -> Diagnosis:
     if seen.method != "sparse" or not seen.may_be_refused:
@@ -353,6 +362,8 @@ def memory_bound(seen: MatmulObservation) -> Diagnosis:
     if seen.is_far_from_the_bandwidth and (seen.us_per_launch < _LAUNCH_US or not seen.is_mostly_conversion):
         return None
     if seen.has_narrow_loads or (not seen.has_run and unaligned_size.test(seen)):
+        return None
+    if seen.scale_per != "none" and applies(converts_in_each_call, seen):  # the matmul is then the lesser part
         return None
     intensity = seen.operations_per_launch / seen.bytes_per_launch
     detail = f"The arithmetic intensity, in operations per byte, is about {intensity:.2g}"

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import re
 
-from tcwork.diagnosis.failure_mode import change, padding, sign
-from tcwork.diagnosis.rules import Diagnosis, failure_mode
+from tcwork.diagnosis.failure_mode import Change, change, padding, sign
+from tcwork.diagnosis.rules import Diagnosis, applies, failure_mode
 from tcwork.kinds.attention.failure_modes import TRITON_STAGES, shared_memory
 from tcwork.kinds.matmul.dtype_modes import dtype_unsupported
 from tcwork.kinds.matmul.precision_modes import tf32_rounding
 from tcwork.kinds.matmul.shape_modes import operand_layout
 from tcwork.kinds.triton.compiled import ALIGNMENT, FMA
+from tcwork.kinds.triton.experiment import Triton
 from tcwork.kinds.triton.observation import REGISTERS, TritonObservation
 from tcwork.model import gpus
+from tcwork.model.dtypes import DTYPES
+from tcwork.model.gpus import HOPPER
 
 _FROM_THE_COMPILER = "Checked with Triton 3.6's compiler."
+_MEASURED = "Measured on an H100, with Triton 3.6."
 _USUAL_TILE = change(block_m=128, block_n=128, num_warps=8)
 _MANY_SPILLS = 64  # a few cost little
 _SMALL_BLOCK = 32
+_STEP_BYTES = 128  # of a row, in the usual block K
+_MANY_STEPS = 8
+_FAR_BEHIND = 2
 _MOST_NAMES = 6
 _TOO_MUCH_FOR_A_THREAD = re.compile(
     "Each thread would get so much work|out of resource: (?!shared)|Insufficient registers|Register allocation failed"
@@ -28,7 +35,7 @@ _TOO_MUCH_FOR_A_THREAD = re.compile(
     "triton-architecture",
     TritonObservation,
     harm="slow",
-    lesson="09",
+    lesson="11",
     title="Triton does not use this GPU's Tensor Cores",
     cause="Recent releases of Triton compile `tl.dot` to Tensor Core instructions only from Ampere on. On a V100, a T4 "
     "or an RTX 20 it runs on CUDA cores, without a warning. PyTorch's own fp16 matmul does use their Tensor Cores.",
@@ -48,13 +55,14 @@ def triton_architecture(seen: TritonObservation) -> Diagnosis:
     "triton-precision",
     TritonObservation,
     harm="slow",
-    lesson="09",
+    lesson="11",
     title="A Triton kernel multiplies in more precision than it may need",
     cause="The type of its tiles decides how `tl.dot` multiplies. 16-bit tiles get the full Tensor Core rate, and fp32 "
     'tiles get TF32 at half of it. `input_precision="tf32x3"` takes three TF32 products to come close to fp32, and '
     '`"ieee"` uses no Tensor Cores at all.',
-    holds_on=f"Ampere and later. {_FROM_THE_COMPILER}",
-    reproducer=None,
+    holds_on=f"Ampere and later. {_MEASURED}",
+    measured_on=HOPPER,
+    reproducer=Triton(cast=True),
     is_beyond_tuning=True,
 )
 def triton_precision(seen: TritonObservation) -> Diagnosis:
@@ -75,13 +83,15 @@ def triton_precision(seen: TritonObservation) -> Diagnosis:
     "triton-stride",
     TritonObservation,
     harm="slow",
-    lesson="09",
+    lesson="11",
     title="A Triton kernel loads its tiles one element at a time",
     cause="Triton compiles one version of a kernel for arguments that are multiples of 16, and one for all others. It "
     "uses vectorized loads only if it knows that of the pointer, the row stride and the mask's bound. So a multiple of "
-    "8, which is enough for cuBLAS, is as slow as an odd size. Pad the contiguous dimension to a multiple of 16.",
-    holds_on=_FROM_THE_COMPILER,
-    reproducer=None,
+    "8, which is enough for cuBLAS, is as slow as an odd size. Pad the contiguous dimension to a multiple of 16. "
+    "For a multiple of 8 that seldom changes, declaring the size and the strides as `tl.constexpr` works too.",
+    holds_on=_MEASURED,
+    measured_on=HOPPER,
+    reproducer=Triton(k=4104),
     is_beyond_tuning=True,
 )
 def triton_stride(seen: TritonObservation) -> Diagnosis:
@@ -99,16 +109,38 @@ def triton_stride(seen: TritonObservation) -> Diagnosis:
 
 
 @failure_mode(
+    "triton-stages",
+    TritonObservation,
+    harm="slow",
+    lesson="11",
+    title="A Triton kernel waits for each load",
+    cause="With `num_stages=1`, shared memory holds one copy of the tiles, so the next loads cannot start until the "
+    "math is done. More stages let them overlap, as long as the copies fit.",
+    holds_on=f"Ampere and later. {_MEASURED}",
+    measured_on=HOPPER,
+    reproducer=Triton(num_stages=1),
+    is_beyond_tuning=True,
+)
+def triton_stages(seen: TritonObservation) -> Diagnosis:
+    if seen.num_stages > 1 or not seen.may_have_run or seen.chosen_instruction == FMA:
+        return None
+    if seen.odd_strides or seen.k < _MANY_STEPS * seen.block_k:  # narrow loads are never asynchronous
+        return None
+    return "It has a single stage.", [change("It takes more shared memory.", num_stages=count) for count in (3, 2)]
+
+
+@failure_mode(
     "triton-tile",
     TritonObservation,
     harm="refused",
-    lesson="09",
+    lesson="11",
     title="A Triton kernel's blocks do not suit the GPU",
     cause="`tl.dot` is built from Tensor Core instructions of a fixed size, so its blocks have a least size, and "
     "`wgmma` needs 64 rows and 4 warps. Small blocks also reuse little of what they load. Threads, registers and "
     "Blackwell's tensor memory limit how large they can be.",
-    holds_on=f"From Triton's own messages and public reports. {_FROM_THE_COMPILER}",
-    reproducer=None,
+    holds_on=f"From Triton's own messages and public reports. {_MEASURED}",
+    measured_on=HOPPER,
+    reproducer=Triton(block_k=8),
     is_beyond_tuning=True,
     signs=[
         sign(
@@ -144,7 +176,23 @@ def tile_is_slow(seen: TritonObservation) -> Diagnosis:
         little = f"{_tile(seen)} reuse little of what they load. Unless the problem is as small, time larger blocks."
         return (little, [change(block_m=64, block_n=64, num_warps=4)]) if _is_tiny(seen) else None
     detail = _lesser_instruction(seen) or (_is_tiny(seen) and f"{_tile(seen)} reuse little of what they load.")
-    return (detail, [_USUAL_TILE]) if detail and seen.fills_the_gpu_with_large_tiles else None
+    if not seen.fills_the_gpu_with_large_tiles:
+        return None
+    return (detail, [_USUAL_TILE]) if detail else _far_behind_cublas(seen)
+
+
+def _far_behind_cublas(seen: TritonObservation) -> Diagnosis:
+    """Where no other rule explains that, and the blocks are not the usual ones."""
+    others = (triton_precision, triton_stride, triton_stages, transposes_each_tile)
+    if seen.times_cublas < _FAR_BEHIND or any(applies(rule, seen) for rule in others):
+        return None
+    usual = _USUAL_TILE.fields | {"block_k": _STEP_BYTES // DTYPES[seen.dtype].bytes_for(1)}
+    if all(seen.facts[name] == value for name, value in usual.items()):
+        return None
+    detail = (
+        f"With {_tile(seen)} and a block K of {seen.block_k}, it takes {seen.times_cublas:.1f} times cuBLAS's time."
+    )
+    return detail, [Change(usual)]
 
 
 @triton_tile.also(
@@ -190,7 +238,8 @@ def _lesser_instruction(seen: TritonObservation) -> str:
     title="fp8 and TF32 dots need a column-major B",
     cause="`wgmma` can transpose only 16-bit tiles as it reads them. Triton accepts a row-major B of another type, and "
     "then transposes each tile itself. Store B with K contiguous, as `nn.Linear` stores its weight.",
-    holds_on=f"Hopper. {_FROM_THE_COMPILER}",
+    holds_on=f"Hopper. {_MEASURED}",
+    lesson="11",
 )
 def transposes_each_tile(seen: TritonObservation) -> Diagnosis:
     if seen.b_layout != "row_major" or seen.dtype not in ("fp8", "fp32") or not seen.may_have_run:
@@ -205,7 +254,8 @@ def transposes_each_tile(seen: TritonObservation) -> Diagnosis:
     title="Triton multiplies fp32 in TF32 by default",
     cause="Unlike PyTorch's matmul, `tl.dot` rounds fp32 inputs to 10 mantissa bits unless it is told otherwise. If "
     'that is what you want, write `input_precision="tf32"`, so that readers know.',
-    holds_on=f"Ampere and later. {_FROM_THE_COMPILER}",
+    holds_on=f"Ampere and later. {_MEASURED}",
+    lesson="11",
 )
 def rounds_silently(seen: TritonObservation) -> Diagnosis:
     if seen.dtype != "fp32" or seen.precision != "default" or not seen.may_have_run or seen.chosen_instruction == FMA:
@@ -213,7 +263,7 @@ def rounds_silently(seen: TritonObservation) -> Diagnosis:
     return "The dot has no `input_precision`.", [change("It takes three products for one.", precision="tf32x3")]
 
 
-@shared_memory.also(TritonObservation, cause=TRITON_STAGES, holds_on=_FROM_THE_COMPILER)
+@shared_memory.also(TritonObservation, cause=TRITON_STAGES, holds_on=_MEASURED, lesson="11")
 def stages_do_not_fit(seen: TritonObservation) -> Diagnosis:
     limit = gpus.SHARED_MEMORY_BYTES.get(seen.device.arch)
     if seen.has_run:

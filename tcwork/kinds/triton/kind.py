@@ -12,7 +12,10 @@ KIND = Kind(
     failure_modes=[failure_modes],
     presets=presets.PRESETS,
     main_menus=("dtype", "b_layout"),
+    small_run=presets.SMALL,
+    more_to_record=lambda: [presets.SMALL, presets.WIDE],
     program=triton_program,
     # With the launch, since its constants decide whether a kernel of this one name has matrix instructions.
     own_code=lambda triton: OwnCode(triton_program(triton).setup, is_cuda=False),
+    compiles_at_run_time=lambda _: True,
 )

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import re
+from dataclasses import replace
+from typing import Self
+
+from tcwork.diagnosis.kernel_names import Verdict
 from tcwork.diagnosis.observation import Fact, Observation
 from tcwork.kinds.triton.compiled import ALIGNMENT, FMA
 from tcwork.model.dtypes import DTYPES, LOAD_BYTES
+from tcwork.model.experiment import Experiment
+from tcwork.model.measurement import Measurement
 
+_COPY = re.compile("at::native::|^Memcpy")
 _WARPGROUP_INSTRUCTIONS = {9: "wgmma", 10: "tcgen05"}  # by major compute capability
 REGISTERS = 255  # the most for one thread
 
@@ -37,6 +45,15 @@ class TritonObservation(Observation):
     instruction = Fact[str]()
     narrow_loads = Fact[bool]()
     spills = Fact[int]()
+    times_cublas = Fact[float]()  # the time of the kernel itself, without any padding copies, over that of cuBLAS
+
+    @classmethod
+    def of_run(cls, experiment: Experiment, measurement: Measurement, verdict: Verdict) -> Self:
+        seen = super().of_run(experiment, measurement, verdict)
+        own_us = sum(kernel.gpu_us for kernel in measurement.kernels if not _COPY.search(kernel.name))
+        if not measurement.cublas_us or not own_us or measurement.gpu_was_shared:
+            return seen
+        return replace(seen, facts={**seen.facts, "times_cublas": own_us / measurement.cublas_us})
 
     @property
     def chosen_instruction(self) -> str:
@@ -80,4 +97,4 @@ class TritonObservation(Observation):
     def fills_the_gpu_with_large_tiles(self) -> bool:
         """Otherwise small tiles may well be faster."""
         tiles = (self.m // 128) * (self.n // 128)
-        return 2 * tiles >= max(self.device.multiprocessors, 1)
+        return 3 * tiles >= max(self.device.multiprocessors, 1)

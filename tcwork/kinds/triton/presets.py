@@ -3,6 +3,8 @@
 from tcwork.kinds.kind import Preset
 from tcwork.kinds.triton.experiment import Triton
 
+SMALL = Triton(m=256, n=256, k=128, block_m=64, block_n=64, block_k=32, num_warps=4)
+WIDE = Triton(block_n=256, num_warps=4)  # which lesson 11 suggests trying
 PRESETS = (
     Preset("K is a multiple of 8, but not of 16", Triton(k=4104), "tensor-cores"),
     Preset("Too few rows for wgmma", Triton(block_m=32), "tensor-cores"),

@@ -164,8 +164,18 @@ class GpuSession:
             "resources": job.resources,
             "compiled": job.compiled,
             "matrix_opcodes": job.matrix_opcodes,
+            "cublas_us": self._cublas_us(job),
             "gpu_was_shared": gpu_is_shared(),
         }
+
+    def _cublas_us(self, job: Job) -> float | None:
+        if job.cublas is None:
+            return None
+        try:
+            job.cublas()
+        except (RuntimeError, ValueError):  # it has no kernel for this type, layout or size
+            return None
+        return time_call(job.cublas, torch.cuda.synchronize, self._capture).gpu_us
 
     def _job_of(self, experiment: Experiment) -> Job | None:
         try:
@@ -211,7 +221,8 @@ def prepare_job(experiment: Experiment, journal: Journal) -> Job:
     """Raises a Refusal where a library, or the memory check, says no."""
     require_memory(experiment.memory_bytes)
     reset_flags()
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)  # torch.manual_seed would take 0.5 ms more, for other kinds of device
+    torch.cuda.manual_seed(0)
     return kind_of(experiment).prepare(experiment, journal)
 
 

@@ -121,7 +121,7 @@ def _kernel(kernel: JudgedKernel) -> Markup:
 
 
 def _reason(result: Result) -> Markup:
-    lines = (result.reason or "").splitlines()
+    lines = words.reason_lines(result)
     # cuDNN's first reason is the one that matters, and a compiler's first error.
     is_a_list = result.measurement.library_calls or result.measurement.known_stage is Stage.COMPILATION
     count = len(words.reason_opening(result)) if is_a_list else _REASON_LINES

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import plotly.graph_objects as go
@@ -25,6 +26,7 @@ _MARKERS = {
 }
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 _ROW_PIXELS, _LONGEST_LABEL = 38, 76  # the characters that fit a playground in a window of 1280 pixels
+_FEW_POINTS = 10  # each then gets a tick
 _NARROW_RANGE, _WIDE_RANGE = 15, 100  # the ratios of largest to smallest value that decide on a log scale
 
 
@@ -160,7 +162,8 @@ def sweep_lines(results: Sequence[Result], swept: Sequence[str], quantity: str =
     x_type = "category"
     if spec.control == "size":
         x_type = "log" if max(xs) > _WIDE_RANGE * min(xs) > 0 else "linear"
-    ticks = {"tickvals": sorted(set(xs))} if x_type == "log" else {}
+    is_short_range = x_type == "linear" and len(set(xs)) <= _FEW_POINTS and _are_evenly_spaced(xs)
+    ticks = {"tickvals": sorted(set(xs))} if x_type == "log" or is_short_range else {}
     layout = themed(
         height=340,
         margin={"l": 64, "r": 16, "t": 32, "b": 44},
@@ -169,6 +172,10 @@ def sweep_lines(results: Sequence[Result], swept: Sequence[str], quantity: str =
         yaxis2={"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
     )
     return go.Figure(traces, layout)
+
+
+def _are_evenly_spaced(values: Sequence[int]) -> bool:
+    return len({high - low for low, high in pairwise(sorted(set(values)))}) == 1
 
 
 def verdict_markers(

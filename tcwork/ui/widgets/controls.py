@@ -125,9 +125,7 @@ class Controls:
     def _show_active(self, settings: Mapping[str, Value | None]) -> None:
         active = self._kind._with_effect(SimpleNamespace(**settings))
         for name, control in self.fields.items():
-            # A menu whose other options are all unlisted appears once one of them has been typed.
-            has_no_choice = self._kind.specs()[name].control == "choice" and len(control.options) == 1
-            control.layout.display = None if name in active and not has_no_choice else "none"
+            control.layout.display = None if name in active else "none"
 
     def _control(self, name: str, spec: Spec) -> Any:
         common = {"description": spec.label, "tooltip": f"{name}: {spec.help}", "layout": {"width": "auto"}}

@@ -88,4 +88,4 @@ __device__ __forceinline__ void multiply(const TensorMap& a, const TensorMap& b,
                                  const __grid_constant__ TensorMap c, int m, int n, int k) {                        \
         multiply<BM, BN>(a, b, c, m, n, k);                                                                         \
     }
-KERNEL(128, 256) KERNEL(128, 192) KERNEL(128, 128) KERNEL(64, 128) KERNEL(64, 64)
+KERNEL(128, 256) KERNEL(128, 192) KERNEL(128, 128) KERNEL(64, 192) KERNEL(64, 128) KERNEL(64, 64)

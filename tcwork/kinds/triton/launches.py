@@ -34,14 +34,18 @@ class TritonKernels:
 
     def notes(self) -> dict[str, dict[str, Any]]:
         """By kernel name. A profile cannot tell two versions of one kernel apart, so those must agree."""
-        if not self._launched:
-            return {}
-        compiled_kernel = sys.modules["triton.compiler"].CompiledKernel
         by_name = defaultdict(list)
+        for compiled in self.launched():
+            by_name[compiled.name].append(_facts(compiled))
+        return {name: shared for name, versions in by_name.items() if (shared := _shared(versions))}
+
+    def launched(self) -> Iterator[Any]:
+        if not self._launched:
+            return
+        compiled_kernel = sys.modules["triton.compiler"].CompiledKernel
         for compiled in gc.get_objects():  # Triton keeps no list of them
             if type(compiled) is compiled_kernel and getattr(compiled, "function", None) in self._launched:
-                by_name[compiled.name].append(_facts(compiled))
-        return {name: shared for name, versions in by_name.items() if (shared := _shared(versions))}
+                yield compiled
 
     def _note(self, launch: Any) -> None:
         if not _GENERATED.match(launch.data["name"]):

@@ -1,0 +1,1 @@
+"""A matmul in a Triton kernel that the learner wrote."""
