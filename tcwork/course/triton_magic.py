@@ -37,7 +37,7 @@ def _run(options: dict[str, str], cell: str) -> None:
         return
     kernel, source = OwnTriton.from_fields(options | {"source": cell}), current_source()
     if problem := syntax_error(cell):
-        raise BadInput(f"It is not valid Python. {problem}")
+        raise BadInput(problem)
     if source.name != "live":
         text = "Nothing was compiled or tested: running your own Triton kernel needs a GPU."
         show_html(parts.note("neutral", text, "○"), text)

@@ -53,9 +53,13 @@ def start(program: Program, stage: str) -> dict[str, Any]:
 
 @cache
 def _opened(opening: str) -> dict[str, Any]:
+    return run_as_file(opening, f"<program {digest(opening)}>")
+
+
+def run_as_file(source: str, name: str) -> dict[str, Any]:
+    """The variables that it defines."""
     variables: dict[str, Any] = {}
-    name = f"<program {digest(opening)}>"
     # Triton reads a kernel's source through `inspect`, which looks here.
-    linecache.cache[name] = len(opening), None, opening.splitlines(keepends=True), name
-    exec(compile(opening, name, "exec"), variables)
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    exec(compile(source, name, "exec"), variables)
     return variables

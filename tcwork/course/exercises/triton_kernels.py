@@ -17,7 +17,7 @@ def syntax_error(cell: str) -> str | None:
     try:
         compile(OwnTriton(source=cell).numbered_source, CELL, "exec")
     except SyntaxError as error:
-        return f"Line {error.lineno}: {error.msg}."
+        return f"It is not valid Python. Line {error.lineno}: {error.msg}."
     return None
 
 
@@ -32,7 +32,7 @@ class TritonTask(Exercise):
         if not answer.strip():
             return UNATTEMPTED
         if problem := syntax_error(answer):
-            return Mark("wrong", f"It is not valid Python. {problem}")
+            return Mark("wrong", problem)
         source = current_source()
         if source.name != "live" or source.device().capability < (8, 0):
             return Mark("untested", "Running it needs an Ampere or later GPU. Compare yours with the solution below.")

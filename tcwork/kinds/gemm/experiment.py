@@ -53,11 +53,8 @@ RUNGS = {
     "paired": Rung("Clusters where the loads are slow", "wgmma", _ANY_SHAPE, 90, has_many_tiles=True),
     "cublas": Rung("cuBLAS, through PyTorch", "cublas", (1, 1, 1), 60),
 }
-BEST = {
-    "wmma": "pipelined",
-    "mma": "swizzled",
-    "wgmma": "async-store",
-}  # with a fixed tile; each is another name for it
+# Each family's fastest rung with a fixed tile. The family's name is an alias for it.
+BEST = {"wmma": "pipelined", "mma": "swizzled", "wgmma": "async-store"}
 OUR_RUNGS = [rung for rung in RUNGS if rung != "cublas"]
 _SIZES = (256, 1024, 4096, 4097, 8192)
 _ALIASES = {rung: family for family, rung in BEST.items()} | {BEST["mma"]: "mma mma.sync"}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from dataclasses import replace
+from functools import cache
 
 from tcwork.cuda.program import Program, header_search, indent, nvrtc_call, random_tensor, torch_program, zeros
 from tcwork.kinds.gemm.experiment import RUNGS, Gemm
@@ -90,8 +91,13 @@ def _loading_each_tile(rung: str) -> list[str]:
     return [f"shapes = {TILES}", f"kernels = {{(bm, bn): {kernel} for bm, bn in shapes}}"]
 
 
+@cache
+def _estimate_source() -> str:
+    return inspect.getsource(cycles_for_each_step)
+
+
 def _choosing_the_tile(rung: str) -> list[str]:
-    lines = ["", inspect.getsource(cycles_for_each_step), ""]
+    lines = ["", _estimate_source(), ""]
     kernel, estimate = "kernels[bm, bn]", "tile, m, n, multiprocessors"
     if rung == "paired":
         lines.append(f"blocks = 2 if k % {LINE} else 1  # such rows straddle lines of 128 bytes, which slows the loads")

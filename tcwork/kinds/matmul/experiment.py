@@ -210,6 +210,10 @@ class Matmul(Experiment):
         return _is_scaled(self)
 
     @property
+    def _is_fused(self) -> bool:
+        return _is_scaled(self) and self.quantize == "fused"
+
+    @property
     def _widens_b(self) -> bool:
         return _is_scaled(self) and self.quantize == "weight-only"
 

@@ -17,5 +17,5 @@ KIND = Kind(
     more_to_record=presets.forum_cases,
     program=matmul_program,
     operators=operators.READER,
-    compiles_at_run_time=lambda matmul: matmul.active_fields().get("quantize") == "fused",
+    compiles_at_run_time=lambda matmul: matmul._is_fused,
 )

@@ -49,7 +49,7 @@ class MatmulObservation(Observation):
     @classmethod
     def of_run(cls, experiment: Experiment, measurement: Measurement, verdict: Verdict) -> Self:
         seen = super().of_run(experiment, measurement, verdict)
-        if seen.scale_per == "none" or not measurement.kernels or measurement.is_timed_by_events:
+        if seen.scale_per == "none" or not measurement.kernels:
             return seen
         conversion_us = sum(kernel.gpu_us for kernel in measurement.kernels if is_elementwise(kernel.name))
         return replace(seen, facts={**seen.facts, "conversion_us": conversion_us})

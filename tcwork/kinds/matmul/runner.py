@@ -21,7 +21,7 @@ _SET_BY_INDUCTOR: dict[str, str] = {}
 
 
 def prepare(matmul: Matmul, _journal: Journal) -> Job:
-    with _compiling() if matmul.active_fields().get("quantize") == "fused" else nullcontext():
+    with _compiling() if matmul._is_fused else nullcontext():
         variables = start(matmul_program(matmul), Stage.PYTORCH_CALL)
 
     def reference() -> Iterator[references.Block]:

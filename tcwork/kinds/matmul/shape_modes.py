@@ -363,7 +363,7 @@ def memory_bound(seen: MatmulObservation) -> Diagnosis:
         return None
     if seen.has_narrow_loads or (not seen.has_run and unaligned_size.test(seen)):
         return None
-    if seen.scale_per != "none" and applies(converts_in_each_call, seen):  # the matmul is then the lesser part
+    if applies(converts_in_each_call, seen):  # the matmul is then the lesser part
         return None
     intensity = seen.operations_per_launch / seen.bytes_per_launch
     detail = f"The arithmetic intensity, in operations per byte, is about {intensity:.2g}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from tcwork.cuda import references
 from tcwork.cuda.checker import tolerance
 from tcwork.cuda.job import Job, Journal, Refusal
-from tcwork.cuda.standalone import is_out_of_memory
+from tcwork.cuda.standalone import is_out_of_memory, run_as_file
 from tcwork.kinds.own_triton.experiment import CELL, OwnTriton
 from tcwork.kinds.triton.compiled import compiler_choices, sass_opcodes, settings_of
 from tcwork.kinds.triton.launches import TritonKernels
@@ -51,11 +50,7 @@ def prepare(own: OwnTriton, _journal: Journal) -> Job:
 
 
 def _defined_in(source: str) -> Callable[[torch.Tensor, torch.Tensor], Any]:
-    # Triton reads a kernel's source through `inspect`, which looks here.
-    linecache.cache[CELL] = len(source), None, source.splitlines(keepends=True), CELL
-    variables: dict[str, Any] = {}
-    exec(compile(source, CELL, "exec"), variables)
-    if not callable(matmul := variables.get("matmul")):
+    if not callable(matmul := run_as_file(source, CELL).get("matmul")):
         raise Refusal(Stage.COMPILATION, "The cell must define `matmul(a, b)`, which launches the kernel.")
     return matmul  # type: ignore[no-any-return]
 
