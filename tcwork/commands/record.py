@@ -31,6 +31,7 @@ from tcwork.model.probe import Probe, ProbeResult, Progress, silent
 from tcwork.model.stage import Stage
 from tcwork.results.fix import candidates
 from tcwork.results.result import Result, run_on
+from tcwork.sources.bulk import Timed, counted_off, with_evidence
 from tcwork.sources.choice import imposed, replay_source
 from tcwork.sources.live import Live
 from tcwork.sources.nearby import size_steps
@@ -73,10 +74,15 @@ class Recorder(_Listener):
         return super().probe(probe)
 
     def precompile(self, experiments: Iterable[Experiment]) -> None:
-        missing = (each for each in experiments if each not in self.left_out and not self.recording.get(each))
-        with closing(self._precompiler.failures(missing)) as failures:
-            for experiment, measurement in failures:
-                self._keep(experiment, measurement)
+        with closing(self._precompiler.results(self._missing(experiments))) as results:
+            self._keep_with_evidence(results)
+
+    def measure_all(self, experiments: Iterable[Experiment]) -> None:
+        """Faster than asking for them one by one."""
+        missing = self._missing(experiments)
+        self.precompile(missing)
+        runs = counted_off(self._missing(missing), "Measuring")
+        self._keep_with_evidence((experiment, self._live.worker.measure(experiment)) for experiment in runs)
 
     def make_room_for_left_out(self) -> list[Experiment]:
         """Those that did not fit. A new worker is smaller, since it has not loaded the other libraries' kernels."""
@@ -90,6 +96,14 @@ class Recorder(_Listener):
     def close(self) -> None:
         self._precompiler.close()
         self.recording.save()
+
+    def _missing(self, experiments: Iterable[Experiment]) -> list[Experiment]:
+        wanted = _distinct(experiment._for_gpu(self.device) for experiment in experiments)
+        return [each for each in wanted if each not in self.left_out and not self.recording.get(each)]
+
+    def _keep_with_evidence(self, timings: Iterable[Timed]) -> None:
+        for experiment, measurement in with_evidence(self._live, timings):
+            self._keep(experiment, measurement)
 
     def _keep(self, experiment: Experiment, measurement: Measurement) -> None:
         if measurement.is_out_of_memory or measurement.known_stage is Stage.WORKER:
@@ -226,9 +240,9 @@ def _record_with_fixes(recorder: Recorder, experiments: list[Experiment]) -> Non
     """In rounds: the experiments, then their fixes, then the fixes of those."""
     known = {experiment.key for experiment in experiments}
     while experiments:
-        recorder.precompile(experiments)
+        recorder.measure_all(experiments)
         fixes = []
-        for experiment in tqdm(experiments, "Measuring", unit="run", mininterval=2):
+        for experiment in experiments:
             for fixed in _fixes_of(run_on(experiment, recorder)):
                 if fixed.key not in known:
                     known.add(fixed.key)

@@ -23,12 +23,14 @@ def gpu_is_shared() -> bool:
 
 
 def is_stranger(pid: int) -> bool:
-    """Still running, and neither this notebook nor its worker."""
+    """Still running, and neither this notebook nor one of its workers."""
     try:
         parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[1])
+        is_worker = b"tcwork.sources.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()
     except (OSError, IndexError):
         return False
-    return pid not in (os.getpid(), os.getppid()) and parent != os.getpid()
+    is_sibling = is_worker and parent == os.getppid()
+    return pid not in (os.getpid(), os.getppid()) and parent != os.getpid() and not is_sibling
 
 
 @lru_cache(maxsize=1)

@@ -172,10 +172,11 @@ class Measurement:
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, as plain data for JSON."""
-        # `asdict` would take a millisecond to copy the texts of these lists, one by one.
-        return dataclasses.asdict(dataclasses.replace(self, attempts=(), library_calls=())) | {
+        # `asdict` would take a millisecond, since it copies every value.
+        return {name: dict(value) if isinstance(value, dict) else value for name, value in vars(self).items()} | {
+            "device": vars(self.device) | {"versions": dict(self.device.versions)},
+            "kernels": tuple(dict(vars(kernel)) for kernel in self.kernels),
             "attempts": tuple(dict(vars(attempt)) for attempt in self.attempts),
-            "library_calls": self.library_calls,
         }
 
     @classmethod

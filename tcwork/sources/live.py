@@ -31,7 +31,9 @@ class Live:
 
     def stages(self, experiment: Experiment) -> Iterator[Measurement]:
         """The timing at once, then the same measurement again as each slower kind of evidence arrives."""
-        measurement = self.worker.measure(experiment)
+        yield from self.stages_after_timing(experiment, self.worker.measure(experiment))
+
+    def stages_after_timing(self, experiment: Experiment, measurement: Measurement) -> Iterator[Measurement]:
         if measurement.status != "ran":
             yield measurement
             return
@@ -39,9 +41,7 @@ class Live:
             measurement = self._with_known_counters(measurement)
         yield measurement
 
-        is_countable = counters_wanted() and not measurement.is_timed_by_events
-        is_countable &= self.is_thorough or measurement.matrix_opcodes is None
-        if is_countable and not measurement.is_counted and self._count(experiment, measurement):
+        if not measurement.is_counted and self._is_countable(measurement) and self._count(experiment, measurement):
             measurement = self._with_known_counters(measurement)
             yield measurement
         if self.is_thorough and kind_of(experiment).is_profiled and measurement.is_counted:
@@ -57,10 +57,18 @@ class Live:
     def device(self) -> Device:
         return self.worker.device()
 
-    def _count(self, experiment: Experiment, measurement: Measurement) -> bool:
-        """Whether the counters could be read."""
+    def kernels_to_count(self, measurement: Measurement) -> set[str]:
+        names = {kernel.name for kernel in measurement.kernels} if self._is_countable(measurement) else set()
+        return names - self.counted.known(names, measurement.source_hash).keys()
+
+    def _is_countable(self, measurement: Measurement) -> bool:
         if self.counters_problem and self.counters_problem.is_permanent:
             return False
+        is_needed = self.is_thorough or measurement.matrix_opcodes is None
+        return counters_wanted() and is_needed and not measurement.is_timed_by_events
+
+    def _count(self, experiment: Experiment, measurement: Measurement) -> bool:
+        """Whether the counters could be read."""
         try:
             self.counted.add(self.worker.count(experiment), measurement.source_hash)
         except CountersUnavailable as problem:

@@ -58,7 +58,7 @@ def size_steps(recording: Recording, experiment: Experiment) -> dict[str, list[i
     kind, fields = type(experiment), experiment.fields()
     entries, ours = recording.settings(kind.kind), _as_settings(experiment.to_dict()) - {f"kind={kind.kind}"}
     held = recording.every_setting(kind.kind) | _as_settings(kind.defaults())
-    steps = {name: {fields[name]} for name in _sizes(kind)}
+    steps = {name: {fields[name]} for name in kind.specs() if name in _sizes(kind)}
     for name, values in steps.items():
         values.update(step for step in kind.specs()[name].steps if f"{name}={step}" in held)
     for settings in entries:

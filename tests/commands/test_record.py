@@ -124,22 +124,22 @@ def tried(fake_live, monkeypatch):
     """What the workers that compile were asked, on a machine with CPUs for two of them."""
     asked, try_once = [], Worker.try_once
     monkeypatch.setattr(precompiling, "_FEWEST_WORTH_STARTING", 2)
-    monkeypatch.setattr(precompiling, "_QUIET_SECONDS", 0)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2})
     monkeypatch.setattr(Worker, "try_once", lambda self, each: asked.append((self, each)) or try_once(self, each))
     return asked
 
 
 def test_other_workers_compile_first_and_only_what_runs_is_timed(fake_live, tmp_path, monkeypatch, tried):
-    crashes, timed, measure = tc.Wmma(offset=1), [], fake_live.worker.measure
+    crashes, timed, measure = tc.Wmma(offset=1), {}, Worker.measure
     plan = [THIN_K, crashes, tc.Wmma(), INT8]
-    monkeypatch.setattr(fake_live.worker, "measure", lambda each: timed.append(each) or measure(each))
+    monkeypatch.setattr(Worker, "measure", lambda self, each: timed.update({each: self}) or measure(self, each))
     recording = record(fake_live, tmp_path, plan).recording
 
     fixes = {THIN_K.replace(engine="A"), THIN_K.replace(pad_to=8)}
     assert {experiment for _, experiment in tried} == {THIN_K, crashes, tc.Wmma()} | fixes
-    assert set(timed) == {tc.Wmma(), INT8} | fixes
-    for experiment in (THIN_K, crashes, INT8):
+    with_a_plan = {experiment: worker for worker, experiment in tried if experiment in fixes}
+    assert timed == dict.fromkeys([tc.Wmma(), INT8], fake_live.worker) | with_a_plan
+    for experiment in (THIN_K, crashes, INT8, *fixes):
         assert recording.get(experiment) == tc.run(experiment).measurement
     workers = {worker for worker, _ in tried}
     assert fake_live.worker not in workers

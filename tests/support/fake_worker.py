@@ -32,12 +32,15 @@ class FakeSession:
 
     def try_once(self, experiment):
         recorded = self._recorded(experiment)
-        return Measurement("ran", self.device) if recorded.status == "ran" else recorded
+        return Measurement("ran", self.device, attempts=recorded.attempts) if recorded.status == "ran" else recorded
 
     def count(self, experiment):
         if os.environ.get("FAKE_DENIED"):
             raise CountersUnavailable("CUPTI_ERROR_INSUFFICIENT_PRIVILEGES", is_permanent=True)
         return {kernel.name: kernel.counted_matrix_math for kernel in self._recorded(experiment).kernels}
+
+    def count_together(self, experiments):
+        return {name: counted for experiment in experiments for name, counted in self.count(experiment).items()}
 
     def profile(self, experiment):
         return self._recorded(experiment).profile

@@ -18,4 +18,5 @@ KIND = Kind(
     program=matmul_program,
     operators=operators.READER,
     compiles_at_run_time=lambda matmul: matmul._is_fused,
+    uses_torch_compile=lambda matmul: matmul._is_fused,
 )

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import threading
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -92,6 +93,11 @@ def _kill(popen: subprocess.Popen[bytes]) -> None:
         threading.Thread(target=popen.wait, daemon=True).start()
 
 
+def _limits_for(*experiments: Experiment) -> int:
+    operations = sum(experiment.operations for experiment in experiments)
+    return min(1 + operations // _OPERATIONS_PER_LIMIT, _MOST_LIMITS)
+
+
 class Worker:
     """Starts on demand, stays warm, and is replaced after a crash or a time-out. Safe to share between threads."""
 
@@ -121,11 +127,16 @@ class Worker:
 
     def count(self, experiment: Experiment) -> dict[str, bool]:
         """Whether each kernel ran matrix instructions. Raises CountersUnavailable."""
-        return self._read_counters(Ask.COUNT, experiment)
+        return self._read_counters(Request(Ask.COUNT, experiment.to_dict()), _limits_for(experiment))
+
+    def count_together(self, experiments: Sequence[Experiment]) -> dict[str, bool]:
+        """The same in one reading, for as many as fit in memory at once. A name must mean one kernel in them all."""
+        request = Request(Ask.COUNT_TOGETHER, [experiment.to_dict() for experiment in experiments])
+        return self._read_counters(request, _limits_for(*experiments))
 
     def profile(self, experiment: Experiment) -> dict[str, float]:
         """The counters that explain its speed. Raises CountersUnavailable."""
-        return self._read_counters(Ask.PROFILE, experiment)
+        return self._read_counters(Request(Ask.PROFILE, experiment.to_dict()), _limits_for(experiment))
 
     def probe(self, probe: Probe, progress: Progress = silent) -> ProbeResult:
         """Each part is a request of its own, so that a slow GPU answers in time too."""
@@ -172,23 +183,20 @@ class Worker:
         with self._lock:
             device = self.device()
             try:
-                measurement = Measurement.from_dict(self._ask_about(ask, experiment))
+                answer = self._ask(Request(ask, experiment.to_dict()), _limits_for(experiment))
+                measurement = Measurement.from_dict(answer)
             except WorkerLost as lost:
                 measurement = Measurement("crashed", device, stage=Stage.WORKER.value, reason=str(lost))
             if self._process is None:
                 self._process = _Process(self._module)  # warms up while the learner reads about the crash
             return measurement
 
-    def _read_counters(self, ask: Ask, experiment: Experiment) -> dict[str, Any]:
+    def _read_counters(self, request: Request, limits: int) -> dict[str, Any]:
         with self._lock:
             try:
-                return dict(self._ask_about(ask, experiment))
+                return dict(self._ask(request, limits))
             except WorkerLost as lost:
                 raise CountersUnavailable(str(lost)) from None
-
-    def _ask_about(self, ask: Ask, experiment: Experiment) -> Any:
-        limits = min(1 + experiment.operations // _OPERATIONS_PER_LIMIT, _MOST_LIMITS)
-        return self._ask(Request(ask, experiment.to_dict()), limits)
 
     def _ask(self, request: Request, limits: int = 1) -> Any:
         self.device()

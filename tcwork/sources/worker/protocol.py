@@ -13,6 +13,7 @@ class Ask(StrEnum):
     MEASURE = auto()
     TRY = auto()  # compile and call it once, unchecked and untimed
     COUNT = auto()  # whether each kernel ran matrix instructions
+    COUNT_TOGETHER = auto()  # the same for several experiments, in one reading
     PROFILE = auto()  # the counters that explain the longest kernel's speed
     PROBE = auto()
     REST = auto()  # give the GPU's memory back, and say how much is then free
@@ -27,7 +28,7 @@ class Failure(StrEnum):
 
 class Request(NamedTuple):
     ask: Ask
-    subject: Any = None  # an experiment's or a probe's fields
+    subject: Any = None  # an experiment's or a probe's fields, or a list of experiments'
 
 
 class Reply(NamedTuple):

@@ -8,7 +8,7 @@ import select
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn, Protocol
@@ -29,6 +29,7 @@ class Session(Protocol):
     def measure(self, experiment: Experiment) -> Measurement: ...
     def try_once(self, experiment: Experiment) -> Measurement: ...
     def count(self, experiment: Experiment) -> dict[str, bool]: ...
+    def count_together(self, experiments: Sequence[Experiment]) -> dict[str, bool]: ...
     def profile(self, experiment: Experiment) -> dict[str, float]: ...
     def probe(self, probe: Probe) -> ProbeResult: ...
     def rest(self) -> int: ...
@@ -79,6 +80,8 @@ def _dispatch(session: Session, request: Request) -> Reply:
             return Reply(measurement.to_dict(), is_last=measurement.status == "crashed")
         case Ask.COUNT:
             return Reply(session.count(from_dict(request.subject)))
+        case Ask.COUNT_TOGETHER:
+            return Reply(session.count_together([from_dict(fields) for fields in request.subject]))
         case Ask.PROFILE:
             return Reply(session.profile(from_dict(request.subject)))
         case Ask.PROBE:

@@ -19,7 +19,7 @@ from tcwork.cuda.checker import check
 from tcwork.cuda.clock import wait_for_full_speed
 from tcwork.cuda.counters import PROFILE, Counters, match_counts
 from tcwork.cuda.driver import clock_mhz, context_fault
-from tcwork.cuda.flags import reset_flags
+from tcwork.cuda.flags import reset_flags, save_flags
 from tcwork.cuda.job import Job, Journal, Refusal, require_memory
 from tcwork.cuda.neighbours import gpu_is_shared
 from tcwork.cuda.replays import prepare_replay
@@ -34,8 +34,10 @@ from tcwork.model.stage import Stage
 from tcwork.sources.machine import find_gpu
 from tcwork.sources.settings import cupti_wanted
 
+Examine = Callable[[Job, Journal], dict[str, Any]]
 _MOST_COUNTED_LAUNCHES = 512  # each costs about 4 ms
 _MOST_CACHED_BYTES = 4 * 2**30  # between runs; it holds any preset, which then needs no fresh allocation
+_MOST_KEPT_BYTES = 2**30
 
 
 @contextmanager
@@ -51,27 +53,49 @@ class GpuSession:
         self.device = _describe_device()
         self._capture = capture
         self._last: tuple[Experiment, Job] | None = None
+        self._kept: dict[Experiment, tuple[Job, Journal]] = {}  # tried, and not yet measured
 
     def measure(self, experiment: Experiment) -> Measurement:
         return self._run(experiment, self._check_and_time)
 
     def try_once(self, experiment: Experiment) -> Measurement:
-        def wait(_: Job) -> dict[str, Any]:
+        """cuDNN takes up to 0.5 s to build a plan, even from its cache, so such a job is kept for `measure`."""
+
+        def wait(job: Job, journal: Journal) -> dict[str, Any]:
             torch.cuda.synchronize()  # preparing has made the first call, whose fault would show here
+            if any(attempt.chosen for attempt in journal.attempts) and torch.cuda.memory_allocated() < _MOST_KEPT_BYTES:
+                self._kept[experiment] = job, journal
             return {}
 
         return self._run(experiment, wait)
 
-    @_reading_counters()
     def count(self, experiment: Experiment) -> dict[str, bool]:
+        job = self._job_of(experiment)
+        return self._count(job.call) if job else {}
+
+    def count_together(self, experiments: Sequence[Experiment]) -> dict[str, bool]:
+        def call_all() -> None:
+            for restore_flags, job in jobs:
+                restore_flags()
+                job.call()
+
+        jobs = []
+        most_bytes = torch.cuda.memory_allocated() + torch.cuda.mem_get_info()[0] // 2
+        for experiment in experiments:
+            fits = torch.cuda.memory_allocated() + experiment.memory_bytes < most_bytes
+            if fits and (job := self._job_of(experiment)):
+                jobs.append((save_flags(), job))
+        self.forget()  # the flags will no longer be the last job's
+        return self._count(call_all) if jobs else {}
+
+    @_reading_counters()
+    def _count(self, call: Work) -> dict[str, bool]:
         """Whether each kernel ran matrix instructions. Empty if the counters and the kernels do not line up."""
-        if (job := self._job_of(experiment)) is None:
-            return {}
-        launched = [name for name, _ in self._capture(job.call)]
+        launched = [name for name, _ in self._capture(call)]
         names = [name for name in launched if name != DEVICE_COPY]
         if len(names) > _MOST_COUNTED_LAUNCHES:
             return {}
-        counted = match_counts(names, _counters().matrix_instructions(job.call, len(names) + 1))
+        counted = match_counts(names, _counters().matrix_instructions(call, len(names) + 1))
         if counted and DEVICE_COPY in launched:
             counted[DEVICE_COPY] = False
         return counted
@@ -131,11 +155,11 @@ class GpuSession:
             cupy.get_default_memory_pool().free_all_blocks()
         return int(torch.cuda.mem_get_info()[0])
 
-    def _run(self, experiment: Experiment, examine: Callable[[Job], dict[str, Any]]) -> Measurement:
-        journal = Journal()
+    def _run(self, experiment: Experiment, examine: Examine) -> Measurement:
+        job, journal = self._kept.pop(experiment, (None, Journal()))
         found: dict[str, Any]
         try:
-            found = {"status": "ran"} | examine(self._prepare(experiment, journal))
+            found = {"status": "ran"} | examine(job or self._prepare(experiment, journal), journal)
         except Exception as problem:
             if fault := context_fault():
                 found = {"status": "crashed", "stage": Stage.EXECUTION, "reason": fault}
@@ -152,7 +176,7 @@ class GpuSession:
             source_hash=source_hash(experiment),
         )
 
-    def _check_and_time(self, job: Job) -> dict[str, Any]:
+    def _check_and_time(self, job: Job, _journal: Journal) -> dict[str, Any]:
         correct, error = check(job)
         mistake = None if correct else job.explain()
         timing = time_call(job.call, torch.cuda.synchronize, self._capture)
@@ -200,7 +224,7 @@ class _WorkerSession(GpuSession):
 
     _frozen_modules = 0
 
-    def _run(self, experiment: Experiment, examine: Callable[[Job], dict[str, Any]]) -> Measurement:
+    def _run(self, experiment: Experiment, examine: Examine) -> Measurement:
         # Collecting after each run frees its buffers, and must not scan all of torch or CuPy too.
         if len(sys.modules) != self._frozen_modules:
             self.forget()
