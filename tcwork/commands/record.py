@@ -77,11 +77,10 @@ class Recorder(_Listener):
         with closing(self._precompiler.results(self._missing(experiments))) as results:
             self._keep_with_evidence(results)
 
-    def measure_all(self, experiments: Iterable[Experiment]) -> None:
+    def measure_all(self, experiments: Sequence[Experiment]) -> None:
         """Faster than asking for them one by one."""
-        missing = self._missing(experiments)
-        self.precompile(missing)
-        runs = counted_off(self._missing(missing), "Measuring")
+        self.precompile(experiments)
+        runs = counted_off(self._missing(experiments), "Measuring")
         self._keep_with_evidence((experiment, self._live.worker.measure(experiment)) for experiment in runs)
 
     def make_room_for_left_out(self) -> list[Experiment]:
@@ -201,7 +200,7 @@ def _record_lessons(recorder: Recorder, notebooks: Sequence[Path]) -> None:
     if not notebooks:
         return
     _record_traces(recorder.recording.path)
-    recorder.precompile(_distinct([*_asked_by(notebooks), *quick_experiments()]))
+    recorder.precompile([*_asked_by(notebooks), *quick_experiments()])
     with imposed(recorder):
         for notebook in tqdm(notebooks, unit="lesson"):
             rehearse(notebook)

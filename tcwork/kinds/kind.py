@@ -58,7 +58,7 @@ class Kind(Generic[E]):
     own_code: Callable[[E], OwnCode | None] = lambda _: None  # None: a library brings the kernels
     operators: OperatorReader | None = None  # for audits
     is_profiled: bool = False  # whether a run also reads the counters that explain its speed
-    compiles_at_run_time: Callable[[E], bool] = lambda _: False  # a kernel for this very choice, cached on disk
+    compiles_at_run_time: bool = False  # whether its kernels are compiled for each choice, and cached on disk
     uses_torch_compile: Callable[[E], bool] = lambda _: False
     can_crash: bool = False  # whether a choice of its controls can kill the CUDA context
 

@@ -29,7 +29,7 @@ class Precompiler:
 
     def results(self, experiments: Iterable[Experiment]) -> Generator[Timed, None, None]:
         """For those that are refused or crash, and those with a cuDNN plan, which only the worker that built it has."""
-        tried = [e for e in experiments if kind_of(e).compiles_at_run_time(e) and e.memory_bytes < _BYTES_EACH / 2]
+        tried = [e for e in experiments if _is_compiled(e) and e.memory_bytes < _BYTES_EACH / 2]
         if not self._workers and len(tried) >= _FEWEST_WORTH_STARTING:
             self._workers = [self._timing_worker.sibling() for _ in range(self._room_for_workers())]
         if not self._workers or not tried:
@@ -72,6 +72,11 @@ class Precompiler:
         by_cpus = len(os.sched_getaffinity(0)) - 1
         count = min(_MOST_WORKERS, by_cpus, self._timing_worker.rest() // _BYTES_EACH)
         return count if count > 1 else 0
+
+
+def _is_compiled(experiment: Experiment) -> bool:
+    kind = kind_of(experiment)
+    return kind.compiles_at_run_time or kind.uses_torch_compile(experiment)
 
 
 def _try(experiment: Experiment, idle: SimpleQueue[Worker]) -> tuple[Worker, Measurement | None]:

@@ -16,5 +16,5 @@ KIND = Kind(
     more_to_record=presets.forum_cases,
     program=attention_program,
     operators=operators.READER,
-    compiles_at_run_time=lambda _: True,
+    compiles_at_run_time=True,
 )

@@ -24,5 +24,5 @@ KIND = Kind(
     small_run=GraphMatmul(),
     more_to_record=presets.forum_cases,
     buffers=_buffers,
-    compiles_at_run_time=lambda _: True,
+    compiles_at_run_time=True,
 )

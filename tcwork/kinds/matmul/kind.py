@@ -17,6 +17,5 @@ KIND = Kind(
     more_to_record=presets.forum_cases,
     program=matmul_program,
     operators=operators.READER,
-    compiles_at_run_time=lambda matmul: matmul._is_fused,
     uses_torch_compile=lambda matmul: matmul._is_fused,
 )

@@ -17,5 +17,5 @@ KIND = Kind(
     program=triton_program,
     # With the launch, since its constants decide whether a kernel of this one name has matrix instructions.
     own_code=lambda triton: OwnCode(triton_program(triton).setup, is_cuda=False),
-    compiles_at_run_time=lambda _: True,
+    compiles_at_run_time=True,
 )

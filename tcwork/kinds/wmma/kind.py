@@ -17,5 +17,5 @@ KIND = Kind(
     program=wmma_program,
     own_code=lambda wmma: OwnCode(wmma_source(wmma)),
     can_crash=True,
-    compiles_at_run_time=lambda _: True,
+    compiles_at_run_time=True,
 )
