@@ -19,11 +19,12 @@ from tcwork.model.stage import Stage
 
 # These mean a missing package or a fault of ours, never a library's answer.
 _NOT_REFUSALS = (ImportError, NameError, SyntaxError, AttributeError, TypeError, LookupError, Refusal)
+# PyTorch gives its reasons for skipping an attention backend as warnings. Its other warnings are not reasons.
+_SKIPPED_BACKEND = re.compile(r"(.*?)\s*\(Triggered internally at \S*sdp_utils", re.S)
 
 
 @contextmanager
 def refusals(stage: str) -> Iterator[None]:
-    # PyTorch gives its reasons for skipping an attention backend as warnings.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -31,7 +32,7 @@ def refusals(stage: str) -> Iterator[None]:
         except _NOT_REFUSALS:
             raise
         except Exception as error:
-            said = [re.sub(r"\s*\(Triggered internally at .*", "", str(w.message), flags=re.S) for w in caught]
+            said = [found[1] for warning in caught if (found := _SKIPPED_BACKEND.match(str(warning.message)))]
             message = str(error).partition("\nRepro command:")[0]  # Triton's, with the paths of deleted files
             reason = "\n".join([f"{type(error).__name__}: {message}".strip(), *dict.fromkeys(said)])
             raise Refusal(Stage.ALLOCATION if is_out_of_memory(error) else stage, reason) from error

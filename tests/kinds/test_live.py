@@ -3,12 +3,14 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 import tcwork as tc
 from tcwork.commands import doctor
 from tcwork.kinds import program_for
+from tcwork.sources.worker.client import Worker
 
 pytestmark = pytest.mark.gpu
 
@@ -88,3 +90,19 @@ def test_the_engine_that_never_returns_is_not_launched_and_has_a_fix():
     assert result.status == "refused"
     assert (result.measurement.stage == "tcwork's own check") == (result.device.arch == "sm_90")
     assert result.fix().after.correct
+
+
+def test_a_generated_kernel_has_its_own_name_whatever_ran_before():
+    """Where plans are destroyed, about one in ten of these is reported under an earlier one's name."""
+    forms = [tc.GraphMatmul(engine=mode, alignment=4) for mode in ("B", "FALLBACK")]
+    experiments = [form.replace(m=m, n=64, k=k) for m in (8, 64, 512) for k in (1, 64) for form in forms]
+    experiments += [tc.Attention(path=path, batch=1, heads=1, seq=64, virtual=False) for path in ("chained", "sdpa")]
+
+    def names_in(order):
+        with closing(Worker()) as worker:
+            return {(each, kernel.name) for each in order for kernel in worker.measure(each).kernels}
+
+    with ThreadPoolExecutor() as pool:
+        forwards, backwards = pool.map(names_in, [2 * experiments, 2 * experiments[::-1]])
+    assert forwards == backwards
+    assert len({name for _, name in forwards if name.startswith("cudnn_generated")}) >= 3

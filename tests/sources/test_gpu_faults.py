@@ -20,7 +20,7 @@ from tcwork.sources.worker.client import Worker
 from tcwork.ui.html.results import details, findings, summary
 from tcwork.ui.terminal import result_report
 from tests.support.processes import has_ended
-from tests.support.random_runs import complaints, draws, is_bounded, is_misuse
+from tests.support.random_runs import complaints, draws, is_bounded, is_misuse, scaled_draws
 
 pytestmark = pytest.mark.gpu
 
@@ -58,8 +58,8 @@ def used_mib(source):
     return int(used[str(pid_of(source))])
 
 
-def random_experiments():
-    for kind, fields in draws(seed=0):
+def random_experiments(drawn=None):
+    for kind, fields in drawn or draws(seed=0):
         try:
             experiment = kind(**fields)
         except tc.BadInput:
@@ -85,6 +85,15 @@ def test_random_experiments_give_true_answers_in_flat_memory(source):
     longest_life = max(memory.values(), key=len)
     assert len(longest_life) >= 5
     assert longest_life[-1] - longest_life[len(longest_life) // 2] <= MOST_GROWTH_MIB
+
+
+def test_random_8_bit_layers_give_true_answers(source):
+    results = [run_on(layer, source) for layer in itertools.islice(random_experiments(scaled_draws(seed=0)), 100)]
+    print(Counter((result.status, result.correct) for result in results))
+    assert all(summary(result) + details(result) + findings(result) for result in results)
+    assert [(result, said) for result in results for said in complaints(result)] == []
+    assert [result for result in results if result.status != "ran" and not result.findings] == []
+    assert {result.experiment.quantize for result in results if result.correct} >= {"once", "eager", "fused"}
 
 
 def test_runs_that_load_no_new_kernel_take_no_more_memory(source):

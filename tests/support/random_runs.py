@@ -43,6 +43,21 @@ def draws(seed):
         yield kind, {name: value(kind, name) for name in kind.specs() if name in _LARGEST or chance.random() < 0.45}
 
 
+def scaled_draws(seed):
+    """Matmuls in 8 bits with scales, which too few of `draws` are. A fused one is rare, since it compiles."""
+    chance = random.Random(seed)
+    for kind, fields in draws(seed):
+        if kind is tc.Matmul:
+            layer = {
+                "dtype": chance.choice(["fp8", "fp8", "int8"]),
+                "scale_per": chance.choice(["tensor", "row"]),
+                "quantize": chance.choices(["once", "eager", "fused"], [4, 4, 1])[0],
+            }
+            if chance.random() < 0.7:  # most others are refused
+                layer |= {"a_layout": "row_major", "b_layout": "col_major", "pad_to": 16, "batch": 1, "offset": 0}
+            yield kind, fields | layer
+
+
 def is_bounded(experiment):
     return experiment.operations <= _MOST_OPERATIONS or experiment.memory_bytes > _BEYOND_ANY_GPU
 

@@ -12,6 +12,7 @@ import torch
 
 from tcwork.cuda.cudnn.constants import Constant, constant, data_type
 from tcwork.cuda.cudnn.library import Argument, Caller, CudnnRefusal, Named, address_of, as_c, handle, pointer, value_of
+from tcwork.cuda.cudnn.plans import lasting
 from tcwork.cuda.job import workspace
 from tcwork.model.gpus import SHARED_MEMORY_BYTES
 from tcwork.model.measurement import Attempt
@@ -138,6 +139,7 @@ class Backend(Caller):
         return plan
 
     def launcher(self, plan: Named, buffers: dict[str, torch.Tensor]) -> Callable[[], None]:
+        plan, _owner = lasting(tuple(self.journal.library_calls), (plan, self))
         size = (c_int64 * 1)()
         self._get(plan, "EXECUTION_PLAN_WORKSPACE_SIZE", "INT64", size)
         scratch = workspace(size[0])
@@ -150,8 +152,9 @@ class Backend(Caller):
             "WORKSPACE": ("VOID_PTR", [pointer("workspace", scratch)]),
         }
         pack = self._build("VARIANT_PACK", "pack", Stage.VARIANT_PACK, attributes)
-        self.keep(scratch, buffers)
-        return self.repeatable("cudnnBackendExecute", handle(), plan, pack)
+        caller = Caller(self.journal)  # not this one, which may outlive the buffers
+        caller.keep(self, scratch, buffers)
+        return caller.repeatable("cudnnBackendExecute", handle(), plan, pack)
 
     def _fix(self, graph: Named, index: int) -> Named:
         try:

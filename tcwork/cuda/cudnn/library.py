@@ -19,6 +19,8 @@ _ERRORS_AND_WARNINGS = 0b110
 _MOST_REASONS = 12
 # Each function on the way out logs itself as a "reason" too.
 _STACK_FRAME = re.compile(r"[\w:>.-]+\(\w*\)|status|\(CUDNN_STATUS_NOT_INITIALIZED == status\).*")
+# Logged once in a process, by whichever call comes first.
+_NOTICE = "cuDNN Library configuration is set to"
 _log: list[str] = []
 
 
@@ -69,7 +71,7 @@ def status_name(status: int) -> str:
 
 def take_reasons() -> list[str]:
     """The distinct reasons that cuDNN has logged since this was last called, innermost first."""
-    found = [match[1].strip() for line in _log if (match := re.search(r"Reason: (.+)", line))]
+    found = [match[1].strip() for line in _log if _NOTICE not in line and (match := re.search(r"Reason: (.+)", line))]
     _log.clear()
     return [reason for reason in dict.fromkeys(found) if not _STACK_FRAME.fullmatch(reason)][:_MOST_REASONS]
 

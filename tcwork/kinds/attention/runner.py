@@ -12,6 +12,7 @@ from tcwork.cuda import references
 from tcwork.cuda.checker import tolerance
 from tcwork.cuda.cudnn.graph import Backend
 from tcwork.cuda.cudnn.library import Named
+from tcwork.cuda.cudnn.plans import lasting
 from tcwork.cuda.job import Job, Journal, Refusal
 from tcwork.cuda.references import Block, spans
 from tcwork.cuda.standalone import refusals, start
@@ -33,7 +34,7 @@ def prepare(attention: Attention, journal: Journal) -> Job:
     elif attention.path == "sdpa":
         if attention.dtype == "fp32":
             raise Refusal(Stage.SAFETY_CHECK, _SDPA_FP32)
-        variables = start(sdpa_program(attention), Stage.CUDNN_FRONTEND)
+        variables = _sdpa_node(attention)
         if attention.target_arch != "native":
             _ask_frontend(attention.target_arch, variables, journal)
     else:
@@ -55,6 +56,14 @@ def _reference(attention: Attention, q: torch.Tensor, k: torch.Tensor, v: torch.
         if attention.has_softmax:
             scores = torch.softmax(scores.mul_(attention.head_dim**-0.5), dim=-1)
         yield Block(where, references.multiply(scores, references.widen(v[where])))
+
+
+def _sdpa_node(attention: Attention) -> dict[str, Any]:
+    program = sdpa_program(attention)
+    variables = start(program, Stage.CUDNN_FRONTEND)
+    graph, tensors = lasting(program.setup, (variables["graph"], list(variables["bindings"])))
+    variables.update(graph=graph, bindings=dict(zip(tensors, variables["buffers"], strict=True)))
+    return variables
 
 
 def _ask_frontend(arch: str, variables: dict[str, Any], journal: Journal) -> None:
