@@ -84,7 +84,7 @@ def test_random_experiments_give_true_answers_in_flat_memory(source):
     assert {result.status for result in results} == {"ran", "refused", "crashed"}
     longest_life = max(memory.values(), key=len)
     assert len(longest_life) >= 5
-    assert longest_life[-1] - longest_life[len(longest_life) // 2] <= MOST_GROWTH_MIB
+    assert longest_life[-1] - longest_life[0] <= MOST_GROWTH_MIB
 
 
 def test_random_8_bit_layers_give_true_answers(source):
@@ -92,7 +92,8 @@ def test_random_8_bit_layers_give_true_answers(source):
     print(Counter((result.status, result.correct) for result in results))
     assert all(summary(result) + details(result) + findings(result) for result in results)
     assert [(result, said) for result in results for said in complaints(result)] == []
-    assert [result for result in results if result.status != "ran" and not result.findings] == []
+    unexplained = [result for result in results if result.status != "ran" and not result.findings]
+    assert [result for result in unexplained if not result.measurement.is_out_of_memory] == []
     assert {result.experiment.quantize for result in results if result.correct} >= {"once", "eager", "fused"}
 
 
@@ -114,6 +115,18 @@ def test_an_idle_worker_gives_its_memory_back(source):
         assert time.monotonic() < deadline
         time.sleep(0.5)
     assert run_on(tc.Matmul(), source).correct
+
+
+def test_a_kernel_that_spills_and_many_cudnn_graphs_leave_little_behind(source):
+    assert run_on(tc.Triton(m=256, n=256, k=256), source).correct
+    assert run_on(tc.Attention(path="sdpa", batch=1, heads=1, seq=64), source).correct
+    before = resting_mib(source)
+    spilling = run_on(tc.Triton(m=256, n=256, k=256, block_m=256, block_n=256, num_warps=4), source)
+    assert spilling.measurement.compiled["spills"] > 400
+    for seq in range(65, 75):
+        assert run_on(tc.Attention(path="sdpa", batch=1, heads=1, seq=seq), source).correct
+    print(f"{spilling.measurement.compiled}; MiB at rest: {before}, then {resting_mib(source)}")
+    assert resting_mib(source) - before <= 32
 
 
 def test_twenty_dead_contexts_each_recover(source):

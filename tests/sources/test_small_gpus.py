@@ -50,7 +50,7 @@ def test_a_probe_in_parts_is_one_request_each_and_shows_progress(fake_live, monk
     probe = next(iter(RACES.values()))
     reading = fake_live.probe(probe, said.append)
     assert tuple(asked) == probe.parts
-    assert (len(reading.values), reading.gpu_was_shared, said[1]) == (17, True, "part 2 of 17")
+    assert (len(reading.values), reading.gpu_was_shared, said[1]) == (18, True, "part 2 of 18")
 
 
 @pytest.mark.torch
@@ -76,7 +76,7 @@ def test_making_room_rests_a_running_worker_and_starts_none(fake_live, monkeypat
 
 # These two also hold a CUDA context in the notebook's own process, which another lesson's kernel would not have.
 WITH_OWN_STEPS = [name for name in PATHS if name.startswith(("08", "10"))]
-# After these, the worker keeps the local memory of a kernel that spills, and the compilers' libraries.
+# After these, the worker keeps the libraries of Triton and torch.compile.
 ALONE = [*WITH_OWN_STEPS, *(name for name in PATHS if name.startswith(("11", "12")))]
 SITTINGS = [[name for name in PATHS if name not in ALONE], *([name] for name in ALONE)]
 

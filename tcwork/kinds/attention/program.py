@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tcwork.cuda.program import Program, indent, random_tensor, torch_program, zeros
 from tcwork.kinds.attention.experiment import Attention
 
@@ -11,6 +13,12 @@ _BACKENDS = {
     "cudnn": "CUDNN_ATTENTION",
     "math": "MATH",
 }
+# Without a handle, each graph makes its own, which takes GPU memory for as long as the graph is kept.
+_SDPA_OPENING = """\
+import torch
+import cudnn  # nvidia-cudnn-frontend; after torch, so that they share one cuDNN
+
+handle = cudnn.create_handle()"""
 
 
 def attention_program(attention: Attention) -> Program | None:
@@ -51,17 +59,13 @@ def sdpa_program(attention: Attention) -> Program:
         "    return graph, dict(zip([*inputs, output], buffers))",
         "",
         "",
-        "graph, bindings = plan_graph()",
+        "graph, bindings = plan_graph(handle=handle)",
         "graph.check_support()",
         "graph.build_plans()",
         'workspace = torch.empty(graph.get_workspace_size() + 1, dtype=torch.uint8, device="cuda")',
     ]
     call += ["graph.execute(bindings, workspace)", f"return o{crop}"]
-    imports = [
-        "import torch",
-        "import cudnn  # nvidia-cudnn-frontend; after torch, so that they share one cuDNN",
-    ]
-    return torch_program(imports, inputs, call, _check(attention))
+    return replace(torch_program([_SDPA_OPENING], inputs, call, _check(attention)), opening=_SDPA_OPENING)
 
 
 def _inputs(attention: Attention) -> tuple[list[str], list[str], str, str]:

@@ -18,7 +18,7 @@ from tcwork.cuda.activity import DEVICE_COPY, CuptiError, capture_if_possible
 from tcwork.cuda.checker import check
 from tcwork.cuda.clock import wait_for_full_speed
 from tcwork.cuda.counters import PROFILE, Counters, match_counts
-from tcwork.cuda.driver import clock_mhz, context_fault
+from tcwork.cuda.driver import clock_mhz, context_fault, release_local_memory
 from tcwork.cuda.flags import reset_flags, save_flags
 from tcwork.cuda.job import Job, Journal, Refusal, require_memory
 from tcwork.cuda.neighbours import gpu_is_shared
@@ -223,6 +223,10 @@ class _WorkerSession(GpuSession):
     """In a process that is ours alone."""
 
     _frozen_modules = 0
+
+    def forget(self) -> None:
+        super().forget()
+        release_local_memory()
 
     def _run(self, experiment: Experiment, examine: Examine) -> Measurement:
         # Collecting after each run frees its buffers, and must not scan all of torch or CuPy too.
