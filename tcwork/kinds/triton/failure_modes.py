@@ -88,7 +88,8 @@ def triton_precision(seen: TritonObservation) -> Diagnosis:
     cause="Triton compiles one version of a kernel for arguments that are multiples of 16, and one for all others. It "
     "uses vectorized loads only if it knows that of the pointer, the row stride and the mask's bound. So a multiple of "
     "8, which is enough for cuBLAS, is as slow as an odd size. Pad the contiguous dimension to a multiple of 16. "
-    "For a multiple of 8 that seldom changes, declaring the size and the strides as `tl.constexpr` works too.",
+    "For a multiple of 8 that seldom changes, declaring the size and the strides as `tl.constexpr` recovers most of "
+    "the time.",
     holds_on=_MEASURED,
     measured_on=HOPPER,
     reproducer=Triton(k=4104),
