@@ -5,9 +5,16 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from tcwork.cuda.compiler import CompileError, ToolchainMissing, compile_cubin, disassemble, matrix_instructions
+from tcwork.cuda.compiler import (
+    CompileError,
+    ToolchainMissing,
+    compile_cubin,
+    disassemble,
+    matrix_instructions,
+    sass_of_kernel,
+)
 from tcwork.kinds.own_kernel.experiment import OwnKernel
-from tcwork.kinds.own_kernel.kernel import CELL, SIGNATURE_CHECK, own_source
+from tcwork.kinds.own_kernel.kernel import CELL, KERNEL, SIGNATURE_CHECK, own_source
 from tcwork.sources.choice import current_source
 
 SIGNATURE = 'extern "C" __global__ void matmul(const half* a, const half* b, float* c, int m, int n, int k)'
@@ -40,10 +47,10 @@ def compile_kernel(source: str, arch: str | None = None) -> Compiled:
     except CompileError as error:
         is_supported = "invalid value for --gpu-architecture" not in error.log
         return Compiled(arch, _problems(error.log) or (Problem(str(error)),), is_supported=is_supported)
-    if b".text.matmul\0" not in cubin:
+    if f".text.{KERNEL}\0".encode() not in cubin:
         return Compiled(arch, (Problem(f"CuPy finds a kernel by its bare name. Declare it as `{SIGNATURE}`."),))
     try:
-        return Compiled(arch, instructions=tuple(matrix_instructions(disassemble(cubin))))
+        return Compiled(arch, instructions=tuple(matrix_instructions(sass_of_kernel(disassemble(cubin), KERNEL))))
     except ToolchainMissing:
         return Compiled(arch)
 

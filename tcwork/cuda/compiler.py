@@ -73,6 +73,12 @@ def disassemble(cubin: bytes) -> str:
     return done.stdout
 
 
+def sass_of_kernel(sass: str, kernel: str) -> str:
+    """Its section, which also holds the functions that it calls."""
+    sections = re.split(r"^\s*\.section\s+", sass, flags=re.M)
+    return "".join(section for section in sections if section.startswith(f".text.{kernel},"))
+
+
 def matrix_instructions(sass: str) -> list[str]:
     """Each with its operands, in order."""
     found = (match for match in _INSTRUCTION.finditer(sass) if _MATRIX_OPCODE.fullmatch(match[2].split(".")[0]))
@@ -84,6 +90,7 @@ def matrix_opcodes_in(sass: str) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=256)
-def matrix_opcodes(source: str, arch: str) -> tuple[str, ...]:
-    """The distinct matrix instructions that `source` compiles to."""
-    return matrix_opcodes_in(disassemble(compile_cubin(source, arch)))
+def matrix_opcodes(source: str, arch: str, kernel: str | None = None) -> tuple[str, ...]:
+    """The distinct matrix instructions that `source` compiles to, in one of its kernels or in all."""
+    sass = disassemble(compile_cubin(source, arch))
+    return matrix_opcodes_in(sass_of_kernel(sass, kernel) if kernel else sass)

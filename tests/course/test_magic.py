@@ -5,6 +5,9 @@ import pytest
 from tcwork.course import magic
 from tcwork.course.rehearsal import cells, run_cells
 from tcwork.cuda.compiler import ToolchainMissing
+from tcwork.kinds.own_kernel.experiment import OwnKernel
+from tcwork.sources.choice import replay_source
+from tcwork.sources.live import opcodes_of
 from tests.support.lessons import PATHS, tasks
 
 ONE_TILE = next(c for c in cells(PATHS["05-wmma.ipynb"], "code") if c.startswith("%%cuda")).partition("\n")[2]
@@ -27,6 +30,21 @@ ONE_TILE = next(c for c in cells(PATHS["05-wmma.ipynb"], "code") if c.startswith
 def test_the_magic_without_a_gpu(line, cell, phrases, shown):
     magic.cuda(line, cell)
     assert [phrase for phrase in phrases if phrase not in shown.html] == []
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize(("body", "count"), [("c[0] = 1;", "no"), ("tile(a, b, c, m, n, k);", "2")])
+@pytest.mark.parametrize("other", ['extern "C" __global__ void matmul_old', "__global__ void earlier"])
+def test_only_the_kernel_that_runs_and_the_functions_that_it_calls_are_read(other, body, count, shown):
+    arguments = "(const half* a, const half* b, float* c, int m, int n, int k)"
+    cell = ONE_TILE.replace('extern "C" __global__ void matmul', "__device__ __noinline__ void tile")
+    cell += f"\n{other}{arguments} {{ tile(a, b, c, m, n, k); }}"
+    cell += f'\nextern "C" __global__ void matmul{arguments} {{ {body} }}'
+    magic.cuda("arch=sm_90", cell)
+    assert f"and has {count} matrix instruction" in shown.text
+    assert opcodes_of(OwnKernel(source=cell), replay_source().device()) == (
+        () if count == "no" else ("HMMA.16816.F32",)
+    )
 
 
 def test_the_magic_without_a_compiler(monkeypatch, shown):

@@ -56,3 +56,9 @@ def test_on_colab_a_figure_is_html_in_which_labels_stay_text(monkeypatch, shown)
     tc.compare({"</script><img src=x>": tc.Conv()})._ipython_display_()
     assert "Plotly.newPlot" in shown.html
     assert "<img" not in shown.html
+
+
+def test_the_instructions_of_all_tiles_are_not_said_to_be_those_of_the_kernel_that_ran():
+    one_tile, many_tiles = (words.remarks(tc.run(tc.Gemm(rung=rung)))[0] for rung in ("edges", "paired"))
+    assert one_tile == "The kernel's SASS contains HGMMA.64x256x16.F32."
+    assert many_tiles.startswith("Across all of this rung's tiles, the SASS contains HGMMA")

@@ -35,5 +35,7 @@ def rung_source(rung: str) -> str:
 def rung_code(gemm: Gemm) -> OwnCode | None:
     if gemm.rung == "cublas":
         return None
+    rung = RUNGS[gemm.rung]
     # wgmma exists only in the variant of sm_90 that no later GPU runs.
-    return OwnCode(rung_source(gemm.rung), "sm_90a" if RUNGS[gemm.rung].family == "wgmma" else None)
+    arch = "sm_90a" if rung.family == "wgmma" else None
+    return OwnCode(rung_source(gemm.rung), arch, has_many_tiles=rung.has_many_tiles)

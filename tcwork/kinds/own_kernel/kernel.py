@@ -7,6 +7,7 @@ from pathlib import Path
 from tcwork.kinds.own_kernel.experiment import OwnKernel
 from tcwork.model.files import read_source
 
+KERNEL = "matmul"
 CELL, SIGNATURE_CHECK = "cell", "signature"  # the file names in the compiler's messages about a learner's kernel
 
 

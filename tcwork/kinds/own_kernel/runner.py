@@ -15,7 +15,7 @@ from tcwork.cuda.headers import include_options
 from tcwork.cuda.job import Job, Journal, Refusal
 from tcwork.cuda.standalone import refusals
 from tcwork.kinds.own_kernel.experiment import TILE, OwnKernel
-from tcwork.kinds.own_kernel.kernel import own_source
+from tcwork.kinds.own_kernel.kernel import KERNEL, own_source
 from tcwork.model.stage import Stage
 
 _UNTOUCHED = 12345.0
@@ -103,7 +103,7 @@ def _compile(own: OwnKernel) -> Any:
     import cupy
 
     options = include_options("crt/mma.h", cupy.cuda.runtime.runtimeGetVersion() // 1000)
-    kernel = cupy.RawKernel(own_source(own), "matmul", options=options)
+    kernel = cupy.RawKernel(own_source(own), KERNEL, options=options)
     try:
         kernel.compile()
     except (cupy.cuda.compiler.CompileException, cupy.cuda.driver.CUDADriverError) as error:
