@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from tcwork.model.spelling import Spellings, canonical
@@ -43,7 +44,7 @@ _TABLE = (
         name="fp8",
         bits=8,
         roundoff=2**-4,
-        spellings="e4m3 fp8e4m3 float8 float8e4m3fn 8fe4m3",
+        spellings="e4m3 fp8e4m3 float8 float8e4m3fn 8fe4m3 fp8e4nv float8e4nv",
         torch_name="float8_e4m3fn",
         kernel_pattern=r"^(?!.*[eE]2m1).*[eE][45]m[23]|gemm_f8_f8|nvjet_(?:sm\d+_)?q",
         first_capability=(8, 9),
@@ -125,7 +126,7 @@ _TABLE = (
         name="bf16",
         bits=16,
         roundoff=2**-8,
-        spellings="bfloat16 16bf",
+        spellings="bfloat16 bfloat 16bf",
         torch_name="bfloat16",
         cudnn_name="BFLOAT16",
         kernel_pattern=r"bf16|[bB][fF]loat16|nvjet_(?:sm\d+_)?t",
@@ -155,6 +156,13 @@ _TABLE = (
     ),
 )
 DTYPES = {dtype.name: dtype for dtype in _TABLE}
+_NO_EXPERIMENT = "tcwork has no experiment in this type."
+# Real types that are not in the table, by a part of their names. The first match counts.
+_OTHER_TYPES = {
+    r"(?:fp|nf|float)_?4|e2m1": f"{_NO_EXPERIMENT} Lesson 12 describes fp4.",
+    r"(?:fp|float)_?6(?!\d)|mxfp|e8m0|fnuz|uint\d|int(?:4|16|64)|complex128": _NO_EXPERIMENT,
+    r"e5m2|8e5$": "For e5m2, run a matmul with dtype=fp8 b_layout=col_major scale_per=tensor fp8_format=e5m2.",
+}
 
 
 def dtype_options(*names: str) -> Spellings:
@@ -167,3 +175,10 @@ def dtype_named(value: object) -> str | None:
         if dtype.profiler_name and dtype.profiler_name == str(value):
             return dtype.name
     return canonical(value, {dtype.name: dtype.spellings for dtype in _TABLE if dtype.spellings})
+
+
+def about_type(value: object) -> str | None:
+    """A sentence or nothing, for a real type where it is not offered. None for anything else, which may be a typo."""
+    if dtype_named(value):
+        return ""
+    return next((f" {said}" for part, said in _OTHER_TYPES.items() if re.search(part, str(value), re.I)), None)

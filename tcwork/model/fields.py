@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import Any, Literal
 
 from tcwork.model import gpus
-from tcwork.model.dtypes import dtype_named, dtype_options
+from tcwork.model.dtypes import about_type, dtype_named, dtype_options
 from tcwork.model.errors import BadInput
 from tcwork.model.spelling import BOOLEANS, Spellings, canonical, suggestion
 
@@ -136,7 +136,7 @@ def choice(
 ) -> Any:
     """One of `spellings`; names made of digits become ints. `any_index` admits unlisted ints too.
 
-    Where `hint` gives None, a rejected value gets the nearest spelling.
+    Where `hint` gives None, a rejected value gets the nearest spelling, unless it names another data type.
     """
 
     def as_value(name: str) -> Value:
@@ -151,9 +151,11 @@ def choice(
         return index if index is not None and 0 <= index <= LARGEST_SIZE else None
 
     def hint_for(value: object) -> str:
-        special = hint(value)
+        for special in (hint(value), about_type(value)):
+            if special is not None:
+                return special
         aliases = " ".join(spellings.values()).split()
-        return suggestion(value, [*aliases, *spellings]) if special is None else special
+        return suggestion(value, [*aliases, *spellings])
 
     listed = {name: others for name, others in spellings.items() if name not in unlisted}
     spec = Spec(
@@ -175,7 +177,8 @@ def choice(
 def dtype_choice(default: str, help: str, *names: str) -> Any:
     def hint(value: object) -> str | None:
         if dtype_named(value) == "tf32":
-            return " TF32 is a way to multiply fp32, not to store it: give dtype=fp32, with tf32=True for PyTorch."
+            switches = "tf32=True for PyTorch or precision=tf32 for Triton"
+            return f" TF32 is a way to multiply fp32, not to store it: give dtype=fp32, with {switches}."
         return None
 
     return choice(default, "Data type", help, dtype_options(*names), hint=hint)

@@ -14,7 +14,8 @@ BOOLEANS: Spellings = {"true": "yes on 1", "false": "no off 0"}
 # Namespaces that carry no meaning, as they look without their punctuation.
 _PREFIXES = (
     "",
-    *("torch", "cp", "cupy", "np", "numpy", "c10", "at", "nv", "wmma", "nvcudawmma", "cudar", "sdpbackend"),
+    *("torch", "cp", "cupy", "np", "numpy", "jnp", "tl"),
+    *("c10", "at", "nv", "wmma", "nvcudawmma", "cudar", "sdpbackend"),
     *("cudnn", "cudnndata", "cudnntensor", "cudnnheurmode", "heurmode", "mode", "cudnnconvolutionfwdalgo"),
     *("nvidia", "rtx", "geforcertx", "nvidiageforcertx", "tesla"),
 )

@@ -1,5 +1,6 @@
 """What people type gives the clean experiment: in Python, on the command line and in a playground."""
 
+import re
 from functools import cache
 
 import numpy as np
@@ -10,11 +11,11 @@ from tcwork.commands.cli import parse_experiment
 
 DTYPES = {
     "fp16": "fp16 f16 half float16 torch.half torch.float16 cp.float16 __half CUDNN_DATA_HALF CUDA_R_16F c10::Half",
-    "bf16": "bf16 Bfloat16 torch.bfloat16 CUDNN_DATA_BFLOAT16 c10::BFloat16 __nv_bfloat16",
+    "bf16": "bf16 Bfloat16 torch.bfloat16 CUDNN_DATA_BFLOAT16 c10::BFloat16 __nv_bfloat16 bfloat jnp.bfloat16",
     "fp32": "float f32 float32 CUDNN_DATA_FLOAT",
     "fp64": "double",
     "int8": "int8 s8 INT-8",
-    "fp8": "fp8 e4m3 torch.float8_e4m3fn",
+    "fp8": "fp8 e4m3 torch.float8_e4m3fn tl.float8e4nv fp8e4nv",
     "complex64": "cfloat complex64",
     "complex32": "ComplexHalf",
 }
@@ -110,3 +111,47 @@ def test_a_size_given_twice_or_without_its_name_is_refused(make):
 def test_a_sweep_without_end_is_refused():
     with pytest.raises(tc.BadInput, match="at most 1,000,000 runs"):
         tc.sweep(tc.Matmul(), m=range(1, 10**12))
+
+
+def complaint(kind, **fields):
+    with pytest.raises(tc.BadInput) as raised:
+        kind(**fields)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize("kind", [tc.Matmul, tc.Triton, tc.Conv, tc.Wmma, tc.Attention])
+def test_a_type_that_has_no_experiment_is_not_taken_for_a_typo_of_another(kind):
+    four_bits = ["fp4", "NVFP4", "mxfp4", "nf4", "torch.float4_e2m1fn_x2"]
+    for dtype in [*four_bits, "fp6", "mxfp8", "uint8", "int4", "int16", "float8_e5m2fnuz", "float8_e8m0fnu"]:
+        said = complaint(kind, dtype=dtype)
+        assert "no experiment in this type" in said
+        assert ("Did you mean" in said, "Lesson 12" in said) == (False, dtype in four_bits)
+    assert "Did you mean float16?" in complaint(kind, dtype="flaot16")
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "dtype"),
+    [(tc.Attention, "dtype", "fp8"), (tc.Triton, "dtype", "fp64"), (tc.Triton, "precision", "fp16")],
+)
+def test_a_type_that_is_offered_elsewhere_is_not_taken_for_a_typo(kind, field, dtype):
+    assert complaint(kind, **{field: dtype}).endswith(f"got {dtype!r}.")
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "then", "settings"),
+    [
+        *((tc.Triton, e5m2, tc.Matmul, 4) for e5m2 in ("e5m2", "torch.float8_e5m2", "tl.float8e5")),
+        (tc.Matmul, "FP8_E5M2", tc.Matmul, 4),
+        (tc.Wmma, "float", tc.Wmma, 1),
+    ],
+)
+def test_the_settings_that_are_offered_for_a_type_run(kind, dtype, then, settings):
+    offered = re.findall(r"\w+=\w+", complaint(kind, dtype=dtype))
+    result = tc.run(then(" ".join(offered)))
+    assert (len(offered), result.correct, result.experiment.ignored_fields()) == (settings, True, [])
+
+
+@pytest.mark.parametrize(("kind", "switch"), [(tc.Matmul, "tf32=True"), (tc.Triton, "precision=tf32")])
+def test_tf32_as_a_data_type_leads_to_the_switch(kind, switch):
+    assert switch in complaint(kind, dtype="tf32")
+    assert tc.run(kind(f"dtype=fp32 {switch}")).verdict == "tensor-cores"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar, NamedTuple
 
 from tcwork.kinds.wmma.fragments import FRAGMENTS, tile_sizes
-from tcwork.model.dtypes import DTYPES, dtype_options
+from tcwork.model.dtypes import DTYPES, dtype_named, dtype_options
 from tcwork.model.errors import BadInput
 from tcwork.model.experiment import Experiment, experiment_class, matmul_memory, round_up
 from tcwork.model.fields import Grid, architecture_choice, choice, flag, size
@@ -31,6 +31,10 @@ class Storage(NamedTuple):
     length: int
 
 
+def _instead_of(dtype: object) -> str | None:
+    return " WMMA multiplies fp32 matrices as dtype=tf32." if dtype_named(dtype) == "fp32" else None
+
+
 @experiment_class
 class Wmma(Experiment):
     """A (m × k) times B (k × n); each warp computes one tile of the output."""
@@ -38,7 +42,9 @@ class Wmma(Experiment):
     kind: ClassVar[str] = "wmma"
     shape_fields: ClassVar[tuple[str, ...]] = ("m", "n", "k")
 
-    dtype: str = choice("fp16", "Data type", "The type of the fragments of A and B", dtype_options(*FRAGMENTS))
+    dtype: str = choice(
+        "fp16", "Data type", "The type of the fragments of A and B", dtype_options(*FRAGMENTS), hint=_instead_of
+    )
     tile: str = choice(
         "auto",
         "Tile",
