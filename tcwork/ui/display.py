@@ -60,7 +60,7 @@ def show_figure(figure: Figure) -> None:
 
 
 def show_result(result: Result) -> None:
-    show_html(html.summary(result), repr(result), "results")
+    show_html(html.summary(result) + html.ignored_settings([result]), repr(result), "results")
     fix = result.fix() if result.source else None
     _show_bars(result, fix)
     closing = html.fix_note(fix) if fix else html.nearest(result)
@@ -96,7 +96,7 @@ def show_comparison(
 ) -> None:
     show_figure(draw(comparison))
     table = tabulate(comparison) if tabulate else NOTHING
-    show_html(table + html.provenance(comparison), repr(comparison))
+    show_html(html.ignored_settings(comparison) + table + html.provenance(comparison), repr(comparison))
     if twin := comparison.recorded_twin:
         _introduce_twin(comparison[0], twin[0])
         show_comparison(twin, draw, tabulate)

@@ -16,7 +16,7 @@ from tcwork.model.notebooks import notebook_of
 from tcwork.model.stage import Stage
 from tcwork.results.fix import Fix
 from tcwork.results.result import Result
-from tcwork.ui import audit_words, explanation_words, tuning_words, words
+from tcwork.ui import audit_words, explanation_words, tuning_words, without_effect, words
 
 _MOST_ROWS, _MOST_KERNELS = 12, 300
 
@@ -31,6 +31,7 @@ def result_report(result: Result, fix: Fix, twin: Result | None = None) -> str:
     lines += [f"Warning: {warning}" for warning in result.warnings]
     if ignored := result.experiment.ignored_fields():
         lines.append(f"No effect with these settings: {', '.join(ignored)}")
+        lines += map(wrapped, without_effect.remedies(result.experiment, ignored))
     lines += _what_happened(result) if result.source else ["", words.expectation(result)]
     for finding in result.findings:
         lines += ["", f"{'Expected: ' if finding.expected else ''}{finding.title} [{finding.id}]"]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import sys
 from types import SimpleNamespace
 
@@ -62,3 +63,35 @@ def test_the_instructions_of_all_tiles_are_not_said_to_be_those_of_the_kernel_th
     one_tile, many_tiles = (words.remarks(tc.run(tc.Gemm(rung=rung)))[0] for rung in ("edges", "paired"))
     assert one_tile == "The kernel's SASS contains HGMMA.64x256x16.F32."
     assert many_tiles.startswith("Across all of this rung's tiles, the SASS contains HGMMA")
+
+
+UNSCALED = tc.Matmul(dtype="fp8", b_layout="col_major")
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda: tc.run(UNSCALED.replace(quantize="eager")),
+        lambda: tc.sweep(UNSCALED, quantize=["once", "eager"]),
+        lambda: tc.compare(tc.Matmul(), UNSCALED.replace(quantize="eager")),
+    ],
+    ids=["run", "sweep", "compare"],
+)
+def test_a_setting_without_effect_is_named_with_the_settings_that_it_needs(run, shown):
+    run()._ipython_display_()
+    assert "<code>quantize</code> has no effect" in shown.html
+    offered = re.findall(r"<code>(\w+=\w+)</code>", re.search("To use .*?</div>", shown.html)[0])
+    assert offered == ["scale_per=tensor", "scale_per=row"]
+    for setting in offered:
+        result = tc.run(UNSCALED.replace(setting, quantize="eager"))
+        assert "scaling-overhead" in [finding.id for finding in result.findings]
+
+
+def test_a_setting_that_matters_in_one_run_of_a_sweep_is_not_called_ignored(shown):
+    tc.sweep(tc.Matmul(tf32=True), dtype=["fp32", "fp16"])._ipython_display_()
+    assert "no effect" not in shown.html
+
+
+def test_nothing_is_offered_where_no_single_setting_would_do(shown):
+    tc.run(tc.Matmul(quantize="eager", fp8_format="e5m2"))._ipython_display_()
+    assert "<code>quantize, fp8_format</code> have no effect.</div>" in shown.html

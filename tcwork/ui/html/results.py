@@ -14,7 +14,7 @@ from tcwork.model.stage import Stage
 from tcwork.results.comparison import Comparison
 from tcwork.results.fix import Fix
 from tcwork.results.result import Result
-from tcwork.ui import words
+from tcwork.ui import without_effect, words
 from tcwork.ui.html import parts
 from tcwork.ui.html.parts import NOTHING
 from tcwork.ui.plots.style import COLOURS
@@ -31,6 +31,11 @@ def summary(result: Result) -> Markup:
     if not result.source:
         return banner + parts.note("neutral", words.expectation(result))
     return banner + parts.warning(words.warning(result.measurement)) + _statistics(result)
+
+
+def ignored_settings(results: Sequence[Result]) -> Markup:
+    text = without_effect.note_for_runs([result.experiment for result in results])
+    return parts.note("neutral", text) if text else NOTHING
 
 
 def left_at(result: Result, gpu: str | None) -> Markup:

@@ -17,7 +17,7 @@ from tcwork.results.result import Result, stages
 from tcwork.sources.choice import Source, current_source, source_named
 from tcwork.sources.recording import Recording
 from tcwork.sources.replay import Replay
-from tcwork.ui import words
+from tcwork.ui import without_effect, words
 from tcwork.ui.display import as_outputs, figure_bundle
 from tcwork.ui.html import parts
 from tcwork.ui.html import results as html
@@ -168,7 +168,7 @@ class Playground(InNotebook, widgets.HBox):
         twin = result.recorded_twin
         self._summary.value = html.summary(result) + (parts.note("neutral", words.twin_note(twin)) if twin else NOTHING)
         if ignored := self._controls.without_effect:
-            self._summary.value += parts.note("neutral", f"With these settings, `{', '.join(ignored)}` has no effect.")
+            self._summary.value += parts.note("neutral", without_effect.note(result.experiment, ignored))
         if moved := self._controls.also_moved:
             self._summary.value += parts.note("neutral", words.also_moved(result.experiment, moved))
         self._draw()
