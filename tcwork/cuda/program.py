@@ -56,9 +56,11 @@ def nvrtc_call() -> str:
     return inspect.getsource(compile_to_cubin)
 
 
-def torch_program(imports: list[str], inputs: list[str], call: list[str], check: list[str]) -> Program:
-    """`check` defines `reference` in float64; it may also reshape `out` to match."""
-    setup = [*imports, "", "torch.manual_seed(0)", *inputs, "", "", "def call():", *indent(call)]
+def torch_program(
+    top: list[str], inputs: list[str], call: list[str], check: list[str], *, top_runs_once: bool = False
+) -> Program:
+    """`top` starts with the imports. `check` defines `reference` in float64; it may also reshape `out` to match."""
+    setup = [*top, "", "torch.manual_seed(0)", *inputs, "", "", "def call():", *indent(call)]
     report = [
         "call()  # the first call loads kernels, and is not typical",
         "with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:",
@@ -71,4 +73,4 @@ def torch_program(imports: list[str], inputs: list[str], call: list[str], check:
         *check,
         'print("relative error", ((out.to(reference.dtype) - reference).norm() / reference.norm()).item())',
     ]
-    return Program("\n".join(setup), "\n".join(report))
+    return Program("\n".join(setup), "\n".join(report), opening="\n".join(top) if top_runs_once else "")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from tcwork.cuda.program import Program, indent, random_tensor, torch_program, zeros
 from tcwork.kinds.attention.experiment import Attention
 
@@ -65,7 +63,7 @@ def sdpa_program(attention: Attention) -> Program:
         'workspace = torch.empty(graph.get_workspace_size() + 1, dtype=torch.uint8, device="cuda")',
     ]
     call += ["graph.execute(bindings, workspace)", f"return o{crop}"]
-    return replace(torch_program([_SDPA_OPENING], inputs, call, _check(attention)), opening=_SDPA_OPENING)
+    return torch_program([_SDPA_OPENING], inputs, call, _check(attention), top_runs_once=True)
 
 
 def _inputs(attention: Attention) -> tuple[list[str], list[str], str, str]:

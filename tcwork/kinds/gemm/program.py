@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from dataclasses import replace
 from functools import cache
 
 from tcwork.cuda.program import Program, header_search, indent, nvrtc_call, random_tensor, torch_program, zeros
@@ -55,8 +54,7 @@ def gemm_program(gemm: Gemm) -> Program:
     crop = f"[:{gemm.m}, :{gemm.n}]" if (m, n) != (gemm.m, gemm.n) else ""
     call += ["kernel(grid, (threads,), arguments, shared_mem=shared_bytes)", f"return c{crop}"]
 
-    opening = _opening(gemm.rung)
-    return replace(torch_program([opening], inputs, call, check), opening=opening)
+    return torch_program([_opening(gemm.rung)], inputs, call, check, top_runs_once=True)
 
 
 def _opening(rung: str) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 
 from tcwork.cuda.program import Program, indent, random_tensor, torch_program, zeros
@@ -39,8 +38,7 @@ def triton_program(triton: Triton) -> Program:
         *_launch(triton, a, b),
         f"return c{crop}",
     ]
-    program = torch_program([opening], inputs, call, ["reference = a.double() @ b.double()"])
-    return replace(program, opening=opening)
+    return torch_program([opening], inputs, call, ["reference = a.double() @ b.double()"], top_runs_once=True)
 
 
 def _matrix_b(triton: Triton, rows: int, columns: int, *, is_random: bool) -> str:
