@@ -5,14 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from tcwork.cuda.compiler import (
-    CompileError,
-    ToolchainMissing,
-    compile_cubin,
-    disassemble,
-    matrix_instructions,
-    sass_of_kernel,
-)
+from tcwork.cuda.compiler import CompileError, ToolchainMissing, compile_cubin, disassemble, matrix_instructions
 from tcwork.kinds.own_kernel.experiment import OwnKernel
 from tcwork.kinds.own_kernel.kernel import CELL, KERNEL, SIGNATURE_CHECK, own_source
 from tcwork.sources.choice import current_source
@@ -50,7 +43,7 @@ def compile_kernel(source: str, arch: str | None = None) -> Compiled:
     if f".text.{KERNEL}\0".encode() not in cubin:
         return Compiled(arch, (Problem(f"CuPy finds a kernel by its bare name. Declare it as `{SIGNATURE}`."),))
     try:
-        return Compiled(arch, instructions=tuple(matrix_instructions(sass_of_kernel(disassemble(cubin), KERNEL))))
+        return Compiled(arch, instructions=tuple(matrix_instructions(disassemble(cubin, KERNEL))))
     except ToolchainMissing:
         return Compiled(arch)
 

@@ -58,7 +58,8 @@ def compiler_errors(log: str) -> str:
     return "\n".join(re.sub(r"^[0-9a-f]{16,}\S*?\.cu\b", "kernel.cu", line) for line in lines)
 
 
-def disassemble(cubin: bytes) -> str:
+def disassemble(cubin: bytes, kernel: str | None = None) -> str:
+    """The SASS of all its kernels, or one kernel's section, which also holds the functions that it calls."""
     from cuda.pathfinder import find_nvidia_binary_utility
 
     nvdisasm = find_nvidia_binary_utility("nvdisasm")
@@ -70,12 +71,9 @@ def disassemble(cubin: bytes) -> str:
         done = subprocess.run([nvdisasm, "--print-code", "--no-dataflow", path], capture_output=True, text=True)
     if done.returncode:
         raise ToolchainMissing(f"nvdisasm cannot read this kernel: {done.stderr.strip()}")
-    return done.stdout
-
-
-def sass_of_kernel(sass: str, kernel: str) -> str:
-    """Its section, which also holds the functions that it calls."""
-    sections = re.split(r"^\s*\.section\s+", sass, flags=re.M)
+    if kernel is None:
+        return done.stdout
+    sections = re.split(r"^\s*\.section\s+", done.stdout, flags=re.M)
     return "".join(section for section in sections if section.startswith(f".text.{kernel},"))
 
 
@@ -92,5 +90,4 @@ def matrix_opcodes_in(sass: str) -> tuple[str, ...]:
 @lru_cache(maxsize=256)
 def matrix_opcodes(source: str, arch: str, kernel: str | None = None) -> tuple[str, ...]:
     """The distinct matrix instructions that `source` compiles to, in one of its kernels or in all."""
-    sass = disassemble(compile_cubin(source, arch))
-    return matrix_opcodes_in(sass_of_kernel(sass, kernel) if kernel else sass)
+    return matrix_opcodes_in(disassemble(compile_cubin(source, arch), kernel))
