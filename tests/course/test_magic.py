@@ -65,6 +65,22 @@ def test_the_magic_runs_and_checks_the_kernel(shown):
     assert "A was read transposed." in shown.html
 
 
+@pytest.mark.gpu
+def test_a_leftover_wmma_kernel_does_not_count_for_the_one_that_ran(shown, monkeypatch):
+    monkeypatch.setenv("TCWORK_COUNTERS", "off")
+    on_cuda_cores = """
+    extern "C" __global__ void matmul(const half* a, const half* b, float* c, int m, int n, int k) {
+        for (int i = threadIdx.x; i < m * n; i += blockDim.x) {
+            float sum = 0;
+            for (int j = 0; j < k; j++) sum += float(a[i / n * k + j]) * float(b[j * n + i % n]);
+            c[i] = sum;
+        }
+    }"""
+    magic.cuda("", ONE_TILE.replace("void matmul", "void matmul_old") + on_cuda_cores)
+    assert "16x16x16: ran, cuda-cores" in shown.text
+    assert "HMMA" not in shown.html
+
+
 @pytest.mark.compiler
 def test_a_compiler_without_the_architecture_does_not_blame_the_kernel(shown):
     magic.cuda("arch=sm_20,T4", ONE_TILE)
