@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from contextlib import closing
 
 import pytest
 
@@ -16,6 +17,7 @@ from tcwork.kinds import KINDS
 from tcwork.kinds.own_kernel.experiment import OwnKernel
 from tcwork.results.result import run_on
 from tcwork.sources.live import Live
+from tcwork.sources.precompiling import Precompiler
 from tcwork.sources.worker.client import Worker
 from tcwork.ui.html.results import details, findings, summary
 from tcwork.ui.terminal import result_report
@@ -71,13 +73,15 @@ def random_experiments(drawn=None):
 def test_random_experiments_give_true_answers_in_flat_memory(source):
     # A crash would bring a fresh worker and hide a leak, so those that are likely to come last.
     experiments = sorted(itertools.islice(random_experiments(), RUNS), key=is_misuse)
+    with closing(Precompiler(source.worker)) as others:  # one worker would spend most of the test compiling
+        list(others.results(experiments))
     results, memory = [], {}
     for count, experiment in enumerate(experiments, 1):
         results.append(result := run_on(experiment, source))
         assert summary(result) + details(result) + findings(result)
         if count % 100 == 0:
             memory.setdefault(pid_of(source), []).append(resting_mib(source))
-    print(Counter((result.status, result.correct) for result in results), f"MiB at rest, by worker: {memory}")
+            print(Counter((each.status, each.correct) for each in results), f"MiB at rest, by worker: {memory}")
 
     assert [(result, said) for result in results for said in complaints(result)] == []
     assert {result.experiment.kind for result in results if result.correct} == set(KINDS)
