@@ -27,7 +27,7 @@ def expected(experiment, device):
 def test_reproducer_shows_its_failure_and_the_fix_is_right(on_hopper, mode):
     result = tc.run(mode.reproducer)
     assert result.source == on_hopper
-    assert mode.id in [finding.id for finding in result.findings]
+    assert mode.id in [finding.id for finding in result.findings], result.measurement
     fix = result.fix()
     assert fix.after.correct
     if on_hopper == "recorded":  # whether a fix is faster is not for a live test to say
