@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tcwork.commands.bench.ladder_table import ladder_table
+from tcwork.commands.bench.ladder_table import ladder_table, other_shapes_table
 from tcwork.sources.choice import replay_source
 
 ROOT = Path(__file__).parents[1]
@@ -55,5 +55,6 @@ def test_links_lead_somewhere():
     assert [target for page, target in links if not (page.parent / target).exists()] == []
 
 
-def test_the_ladders_figures_are_those_of_the_recording():
-    assert ladder_table(replay_source()) in (ROOT / "docs" / "performance.md").read_text("utf-8")
+@pytest.mark.parametrize("table", [ladder_table, other_shapes_table])
+def test_the_ladders_figures_are_those_of_the_recording(table):
+    assert table(replay_source()) in (ROOT / "docs" / "performance.md").read_text("utf-8")

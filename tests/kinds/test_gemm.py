@@ -48,11 +48,11 @@ def test_a_rung_compiles_to_its_instructions_and_spills_nothing(rung, arch):
 
 
 @pytest.mark.compiler
-@pytest.mark.parametrize(("rung", "is_uniform"), [("tiles", False), ("uniform", True), ("paired", True)])
-def test_the_last_rungs_keep_their_descriptors_in_uniform_registers(rung, is_uniform):
+@pytest.mark.parametrize("rung", ["tiles", "uniform", "paired", "inside"])
+def test_the_rungs_after_tiles_keep_their_descriptors_in_uniform_registers(rung):
     kernels = [text for text in sass_of(rung, "sm_90a").split(".text.gemm") if "HGMMA" in text]
     between_products = [text[text.index("HGMMA") : text.rindex("HGMMA")] for text in kernels]
-    assert {"R2UR" not in text for text in between_products} == {is_uniform}
+    assert {"R2UR" not in text for text in between_products} == {rung != "tiles"}
 
 
 def test_the_live_test_reaches_every_tile():
@@ -93,7 +93,7 @@ def test_no_rung_is_clearly_faster_than_best_at_any_recorded_shape():
 
 
 @pytest.mark.parametrize(
-    ("gpu", "rung"), [("H100", "paired"), ("V100", "padded"), ("A100", "swizzled"), ("RTX 5090", "swizzled")]
+    ("gpu", "rung"), [("H100", "inside"), ("V100", "padded"), ("A100", "swizzled"), ("RTX 5090", "swizzled")]
 )
 def test_best_is_a_rung_that_the_gpu_can_run(gpu, rung):
     result = tc.run(tc.Gemm(rung="Best"), gpu=gpu)
@@ -126,6 +126,7 @@ def test_a_rung_is_right_on_awkward_shapes(rung):
     if not RUNGS[rung].runs_on(worker.device().capability):
         pytest.skip(f"it needs {RUNGS[rung].needs}")
     shapes = [(1, 1, 1), (256, 768, 64), (257, 130, 129), (2304, 4400, 200), (4864, 1280, 448)]
+    shapes += [(16, 1000, 1000), (1000, 8, 1000), (1000, 40, 512)]  # smaller than a tile
     for m, n, k in shapes + (FOR_EACH_TILE if RUNGS[rung].has_many_tiles else []):
         measured = worker.measure(tc.Gemm(rung=rung, m=m, n=n, k=k))
         assert measured.correct, (m, n, k, measured.reason, measured.error)
@@ -146,6 +147,14 @@ def test_the_portable_rungs_are_clean_under_the_sanitizer_in_both_their_sizes(to
     done = subprocess.run([*command, "rungs.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
     assert re.search(r"SUMMARY: 0 (errors|hazards)", done.stdout)
+
+
+def test_tiles_that_are_mostly_zeros_are_named_and_the_best_rung_is_the_fix():
+    result = tc.run(tc.Gemm(rung="paired", m=16))
+    assert "fill them with zeros" in result.findings[0].detail
+    assert result.fix().after.experiment.rung == best_rung((9, 0))
+    assert result.fix().after.gpu_us < 0.75 * result.gpu_us
+    assert tc.run(tc.Gemm(rung="paired", m=3000, n=5000, k=1000)).findings == ()
 
 
 @pytest.mark.parametrize("size", ["n", "k"])

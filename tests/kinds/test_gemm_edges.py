@@ -57,7 +57,7 @@ class TestOnTheMock:
         assert run_on_the_mock(tc.Gemm(shape, rung="edges"), 2) == ["gemm_wgmma_edges"]
 
     @pytest.mark.parametrize("tile", TILES, ids=str)
-    @pytest.mark.parametrize(("rung", "ending"), [("tiles", ""), ("uniform", ""), ("paired", "x2")])
+    @pytest.mark.parametrize(("rung", "ending"), [("tiles", ""), ("uniform", ""), ("paired", "x2"), ("inside", "x2")])
     def test_each_tile_goes_round_its_stages_and_its_buffers(self, run_on_the_mock, rung, ending, tile):
         gemm = tc.Gemm(rung=rung, m=2 * tile[0] + 1, n=tile[1] + 8, k=264)
         assert run_on_the_mock(gemm, 2, tile) == [f"gemm_wgmma_{rung}_{tile[0]}x{tile[1]}{ending}"]
@@ -65,6 +65,11 @@ class TestOnTheMock:
     @pytest.mark.parametrize(("k", "blocks"), [(64, 1), (72, 2), (65, 1)])
     def test_blocks_are_paired_only_where_rows_straddle_lines(self, run_on_the_mock, k, blocks):
         assert run_on_the_mock(tc.Gemm(rung="paired", m=1, n=9, k=k), 2) == [f"gemm_wgmma_paired_64x64x{blocks}"]
+
+    @pytest.mark.parametrize("k", [64, 72])
+    @pytest.mark.parametrize(("m", "n"), [(1, 8), (63, 40), (65, 72), (130, 24), (16, 200)])
+    def test_tiles_stay_inside_matrices_that_are_smaller_or_a_little_larger(self, run_on_the_mock, m, n, k):
+        assert len(run_on_the_mock(tc.Gemm(rung="inside", m=m, n=n, k=k), 2, (64, 64))) == 1
 
     def test_the_program_chooses_by_the_number_of_sms(self, run_on_the_mock):
         gemm = tc.Gemm("256x256x8", rung="tiles")
@@ -76,4 +81,4 @@ class TestOnTheMock:
 def test_the_chosen_tile_occupies_an_h100_and_nothing_is_copied(m, n, k):
     bm, bn = chosen_tile(m, n, 132)
     assert (m // bm) * (n // bn) >= 128
-    assert "_padded" not in program_for(tc.Gemm(rung="paired", m=m, n=n, k=k)).text
+    assert "_padded" not in program_for(tc.Gemm(rung="inside", m=m, n=n, k=k)).text

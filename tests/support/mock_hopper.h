@@ -19,7 +19,7 @@
 #define __launch_bounds__(...)
 #define __align__(...)
 #define __cluster_dims__(...)
-using std::min;
+using std::max, std::min;
 using half = _Float16;
 struct int2 { int x, y; };
 struct Index { int x; };

@@ -243,7 +243,7 @@ def test_the_recording_has_every_option_of_every_menu(recorded):
         (tc.Triton(block_k=128, num_stages=4), {"block_k": 64}),
         (SCALED_IN_EACH_CALL, {"quantize": "fused", "n": 1024, "dtype": "bf16"}),
         (OUTLIERS, {"scale_per": "row", "dtype": "fp8"}),
-        (tc.Gemm(rung="wgmma"), {"m": 4097, "rung": "paired"}),
+        (tc.Gemm(rung="wgmma"), {"m": 4097, "rung": "inside"}),
     ],
     ids=repr,
 )
@@ -259,7 +259,7 @@ def test_typing_best_shows_the_rung_that_it_stands_for():
     panel = tc.playground("gemm")
     panel._controls.typed.value = "rung=best"
     panel.controls["m"].value = 1024
-    assert (panel.wait().experiment, panel.wait().source) == (tc.Gemm(rung="paired", m=1024), "recorded")
+    assert (panel.wait().experiment, panel.wait().source) == (tc.Gemm(rung="inside", m=1024), "recorded")
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -355,7 +355,7 @@ def test_a_rung_that_must_pad_offers_one_that_need_not_as_a_measured_fix():
     (preset,) = (preset for preset in tc.PRESETS if "sizes that it pads" in preset.title)
     padded = tc.run(preset.experiment)
     fixed = padded.fix().after
-    assert fixed.experiment == preset.experiment.replace(rung="paired")
+    assert fixed.experiment == preset.experiment.replace(rung="inside")
     assert fixed.gpu_us < padded.gpu_us
 
 

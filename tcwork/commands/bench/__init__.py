@@ -14,7 +14,7 @@ from statistics import median
 from typing import NamedTuple
 
 from tcwork.commands.bench import browser
-from tcwork.commands.bench.ladder_table import ladder_table
+from tcwork.commands.bench.ladder_table import ladder_table, other_shapes_table
 from tcwork.kinds import KINDS, PRESETS
 from tcwork.kinds.conv.presets import INT8
 from tcwork.model.errors import TcworkError
@@ -71,6 +71,7 @@ def ladder() -> Iterator[str]:
     yield f"The ladder, {'live' if isinstance(source, Live) else 'as recorded'} on {source.device().name}"
     try:
         yield ladder_table(source)
+        yield f"\n`rung=best` at shapes that it was not tuned on\n{other_shapes_table(source)}"
     except TcworkError as error:  # a recording may be older than the ladder
         yield f"not measured: {error}"
 

@@ -1,9 +1,12 @@
-"""The ladder against cuBLAS, as the table in docs/performance.md."""
+"""The ladder against cuBLAS, as the tables in docs/performance.md."""
 
 from __future__ import annotations
 
+from statistics import geometric_mean
+
 from tcwork.kinds.gemm.experiment import BEST, OUR_RUNGS
-from tcwork.kinds.gemm.race import RACES
+from tcwork.kinds.gemm.race import RACE_AT_OTHER_SHAPES, RACES
+from tcwork.model.probe import ProbeResult
 from tcwork.sources.choice import Source
 from tcwork.ui import words
 from tcwork.ui.progress import progress_line
@@ -27,4 +30,27 @@ def ladder_table(source: Source) -> str:
         baselines = sorted(pair[1] for pair in times.values() if pair)
         rates.append(f"{2 * m * n * k / baselines[len(baselines) // 2] / 1e6:.0f}" if baselines else "refused")
     rows.append(["cuBLAS, TFLOP/s", *rates])
-    return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), words.warning(*probed.values())]).strip()
+    return _markdown(rows, *probed.values())
+
+
+def other_shapes_table(source: Source) -> str:
+    """The best rung's speed as a share of cuBLAS's, at shapes that it was not tuned on."""
+    with progress_line("Timing the best rung at other shapes") as progress:
+        reading = source.probe(RACE_AT_OTHER_SHAPES, progress)
+    shares = {shape.replace("x", "×"): pair[1] / pair[0] for shape, pair in reading.values.items() if pair}
+    lowest, highest = min(shares, key=shares.__getitem__), max(shares, key=shares.__getitem__)
+    rows = [
+        ["Random shapes", "Geometric mean", "Below 90%", "Lowest", "Highest"],
+        ["--:", "--:", "--:", "---", "---"],
+        [
+            str(len(shares)),
+            f"{geometric_mean(shares.values()):.1%}",
+            str(sum(share < 0.9 for share in shares.values())),
+            *(f"{shares[shape]:.0%}, at {shape}" for shape in (lowest, highest)),
+        ],
+    ]
+    return _markdown(rows, reading)
+
+
+def _markdown(rows: list[list[str]], *readings: ProbeResult) -> str:
+    return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), words.warning(*readings)]).strip()

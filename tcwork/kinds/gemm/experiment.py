@@ -51,6 +51,7 @@ RUNGS = {
     "tiles": Rung("A tile chosen for the shape", "wgmma", _ANY_SHAPE, 90, has_many_tiles=True),
     "uniform": Rung("A main loop in uniform registers", "wgmma", _ANY_SHAPE, 90, has_many_tiles=True),
     "paired": Rung("Clusters where the loads are slow", "wgmma", _ANY_SHAPE, 90, has_many_tiles=True),
+    "inside": Rung("No loads past the edges", "wgmma", _ANY_SHAPE, 90, has_many_tiles=True),
     "cublas": Rung("cuBLAS, through PyTorch", "cublas", (1, 1, 1), 60),
 }
 # Each family's fastest rung with a fixed tile. The family's name is an alias for it.
@@ -61,7 +62,7 @@ _ALIASES = {rung: family for family, rung in BEST.items()} | {BEST["mma"]: "mma 
 
 
 def best_rung(capability: tuple[int, int]) -> str:
-    return next(name for name in ("paired", "swizzled", "padded", "plain") if RUNGS[name].runs_on(capability))
+    return next(name for name in ("inside", "swizzled", "padded", "plain") if RUNGS[name].runs_on(capability))
 
 
 @experiment_class

@@ -7,7 +7,7 @@ from tcwork.diagnosis.failure_mode import change, sign
 from tcwork.diagnosis.observation import Fact, Observation
 from tcwork.diagnosis.rules import Diagnosis, failure_mode
 from tcwork.kinds.gemm.experiment import RUNGS, Gemm, best_rung
-from tcwork.kinds.gemm.tiling import LINE, chosen_tile
+from tcwork.kinds.gemm.tiling import LINE, chosen_tile, is_slowed_by_zeros
 from tcwork.kinds.matmul.shape_modes import library_skips_small_work, too_small, unaligned_size
 from tcwork.model import gpus
 from tcwork.model.gpus import HOPPER
@@ -80,8 +80,11 @@ def _shape_does_not_suit(seen: GemmObservation) -> Diagnosis:
         return f"Its {tile_m} × {tile_n} tiles are too few to occupy {multiprocessors} SMs.", [*to_best, _TO_CUBLAS]
     if seen.rung == "tiles" and multiprocessors and (tile := chosen_tile(seen.m, seen.n, multiprocessors)) not in _WIDE:
         return "With {} × {} tiles, a step's bookkeeping takes longer than its math.".format(*tile), to_best
-    if rung.handles_edges and seen.rung != best and seen.k % LINE:
+    if rung.handles_edges and seen.rung not in ("paired", best) and seen.k % LINE:
         return f"K is not a multiple of {LINE}, so rows straddle lines of 128 bytes, and loads limit the rate.", to_best
+    has_zeros = rung.has_many_tiles and seen.rung != best
+    if has_zeros and multiprocessors and is_slowed_by_zeros(seen.m, seen.n, seen.k, multiprocessors):
+        return "Many of its tiles reach past an edge, and the TMA is slow to fill them with zeros.", to_best
     return None
 
 

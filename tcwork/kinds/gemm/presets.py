@@ -12,7 +12,8 @@ PRESETS = (
     Preset("The best WMMA rung", Gemm(rung="wmma"), "tensor-cores"),
     Preset("Healthy: the best wgmma rung", Gemm(rung="wgmma"), "tensor-cores"),
     Preset("The same, at sizes that it pads", Gemm(rung="wgmma", m=3000, n=5000, k=1000), "tensor-cores"),
-    Preset("Healthy: the last rung, at those sizes", Gemm(rung="paired", m=3000, n=5000, k=1000), "tensor-cores"),
+    Preset("Healthy: the last rung, at those sizes", Gemm(rung="inside", m=3000, n=5000, k=1000), "tensor-cores"),
+    Preset("Tiles that are mostly zeros", Gemm(rung="paired", m=16), "tensor-cores"),
     Preset("Healthy: cuBLAS", Gemm(), "tensor-cores"),
 )
 BENCH_SHAPES = (

@@ -10,8 +10,14 @@ from tcwork.kinds.gemm.experiment import RUNGS, Gemm
 from tcwork.kinds.gemm.kernel import rung_kernel, rung_source
 from tcwork.kinds.gemm.tiling import LINE, TILES, cycles_for_each_step
 
-_STORING_BY_TMA = ("async-store", "cluster", "edges", "tiles", "uniform", "paired")
+_PAIRING = ("paired", "inside")
+_STORING_BY_TMA = ("async-store", "cluster", "edges", "tiles", "uniform", *_PAIRING)
 _PERSISTENT = ("persistent", *_STORING_BY_TMA)
+_ROWS_LOADED = {  # of A and of B, by each block, where that is not the whole tile
+    "cluster": ("bm", "bn // 2"),
+    "paired": ("bm", "bn // blocks"),
+    "inside": ("min(bm, m)", "min(bn // blocks, n)"),
+}
 _IMPORTS = ["import os", "import sys", "import tempfile", "from pathlib import Path", ""]
 _IMPORTS += ["import cupy as cp", "import numpy as np", "import torch"]
 _TENSOR_MAP = '''
@@ -84,7 +90,7 @@ def _loading(rung: str) -> list[str]:
 
 def _loading_each_tile(rung: str) -> list[str]:
     kernel = f'module.get_function(f"{rung_kernel(rung)}_{{bm}}x{{bn}}")'
-    if rung == "paired":
+    if rung in _PAIRING:
         kernel = f'[module.get_function(f"{rung_kernel(rung)}_{{bm}}x{{bn}}x{{blocks}}") for blocks in (1, 2)]'
     return [f"shapes = {TILES}", f"kernels = {{(bm, bn): {kernel} for bm, bn in shapes}}"]
 
@@ -97,7 +103,7 @@ def _estimate_source() -> str:
 def _choosing_the_tile(rung: str) -> list[str]:
     lines = ["", _estimate_source(), ""]
     kernel, estimate = "kernels[bm, bn]", "tile, m, n, multiprocessors"
-    if rung == "paired":
+    if rung in _PAIRING:
         lines.append(f"blocks = 2 if k % {LINE} else 1  # such rows straddle lines of 128 bytes, which slows the loads")
         kernel, estimate = f"{kernel}[blocks - 1]", f"{estimate}, blocks"
     return [
@@ -113,7 +119,7 @@ def _choosing_the_tile(rung: str) -> list[str]:
 def _launch(rung: str, a: str, b: str) -> list[str]:
     lines = _choosing_the_tile(rung) if RUNGS[rung].has_many_tiles else []
     if rung in _PERSISTENT:
-        rows = "-(-m // (blocks * bm)) * blocks" if rung == "paired" else "-(-m // bm)"
+        rows = "-(-m // (blocks * bm)) * blocks" if rung in _PAIRING else "-(-m // bm)"
         lines += [
             "# The fewest pairs of blocks that finish in as many rounds as all the SMs would.",
             f"tiles, units = {rows} * -(-n // bn), torch.cuda.get_device_properties().multi_processor_count // 2 * 2",
@@ -124,8 +130,8 @@ def _launch(rung: str, a: str, b: str) -> list[str]:
         lines.append("grid = n // bn, m // bm")
     pointers = [f"np.uint64({name}.data_ptr())" for name in (a, b, "c")]
     if RUNGS[rung].family == "wgmma":
-        rows_of_b = {"cluster": "bn // 2", "paired": "bn // blocks"}.get(rung, "bn")
-        pointers[:2] = f"tensor_map({a}, bm)", f"tensor_map({b}, {rows_of_b})"
+        rows_of_a, rows_of_b = _ROWS_LOADED.get(rung, ("bm", "bn"))
+        pointers[:2] = f"tensor_map({a}, {rows_of_a})", f"tensor_map({b}, {rows_of_b})"
     if rung in _STORING_BY_TMA:
         pointers[2] = "tensor_map(c, 64)"
     return [*lines, f"arguments = {', '.join(pointers)}, *np.int32([m, n, k])"]

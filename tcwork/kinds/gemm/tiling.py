@@ -16,3 +16,10 @@ def cycles_for_each_step(tile: tuple[int, int], m: int, n: int, multiprocessors:
 
 def chosen_tile(m: int, n: int, multiprocessors: int) -> tuple[int, int]:
     return min(TILES, key=lambda tile: cycles_for_each_step(tile, m, n, multiprocessors))
+
+
+def is_slowed_by_zeros(m: int, n: int, k: int, multiprocessors: int) -> bool:
+    """Whether the rows past the edges, which the TMA fills with zeros, take longer than the rest. Fitted on an H200."""
+    bm, bn = tile = chosen_tile(m, n, multiprocessors)
+    zero_rows = -m % bm * -(-n // bn) + -n % bn * -(-m // bm)
+    return bm == 64 and k >= 1024 and zero_rows >= 3 * cycles_for_each_step(tile, m, n, multiprocessors)

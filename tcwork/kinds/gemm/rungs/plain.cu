@@ -1,4 +1,4 @@
-// Plain cores: one thread for each element of C, with square tiles of A and B in shared memory.
+// CUDA cores: one thread for each element of C, with square tiles of A and B in shared memory.
 #include <cuda_fp16.h>
 
 constexpr int BM = 32, BN = 32, BK = 32, THREADS = BM * BN, SHARED_BYTES = 0;
