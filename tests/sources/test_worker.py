@@ -110,6 +110,20 @@ def test_refused_counters_leave_weaker_evidence(fake_live, monkeypatch):
     assert fake_live.counters_problem.is_permanent
 
 
+def test_a_context_lost_while_counting_leaves_the_timing_and_costs_only_the_worker(fake_live, monkeypatch):
+    monkeypatch.setenv("FAKE_FAILED_READING", "lost context")
+    result = run_on(tc.Matmul(), fake_live)
+    assert (result.status, result.evidence) == ("ran", "rate")
+    monkeypatch.delenv("FAKE_FAILED_READING")
+    assert run_on(tc.Matmul(), fake_live).evidence == "counters"
+
+
+def test_a_bug_while_counting_is_still_reported(fake_live, monkeypatch):
+    monkeypatch.setenv("FAKE_FAILED_READING", "live context")
+    with pytest.raises(tc.TcworkError, match="RuntimeError"):
+        run_on(tc.Matmul(), fake_live)
+
+
 def test_a_fix_that_needs_a_missing_package_is_passed_over(fake_live, monkeypatch):
     monkeypatch.setenv("FAKE_LACKS", "split")
     assert tc.run(CHAINED.replace(head_dim=128)).fix().changes["path"] == "split"

@@ -37,6 +37,8 @@ class FakeSession:
     def count(self, experiment):
         if os.environ.get("FAKE_DENIED"):
             raise CountersUnavailable("CUPTI_ERROR_INSUFFICIENT_PRIVILEGES", is_permanent=True)
+        if os.environ.get("FAKE_FAILED_READING"):
+            raise RuntimeError("CUDA error: unspecified launch failure")
         return {kernel.name: kernel.counted_matrix_math for kernel in self._recorded(experiment).kernels}
 
     def count_together(self, experiments):
@@ -52,7 +54,7 @@ class FakeSession:
         return int(os.environ.get("FAKE_FREE_GIB", 70)) * 2**30
 
     def has_lost_context(self):
-        return False
+        return os.environ.get("FAKE_FAILED_READING") == "lost context"
 
     def _recorded(self, experiment):
         print("libraries write to stdout too", flush=True)
