@@ -18,6 +18,7 @@ class Rung(NamedTuple):
     least_sm: int = 70
     builds_on: str | None = None  # where that is not the rung below
     has_many_tiles: bool = False
+    pairs_blocks: bool = False  # whether it launches clusters of two blocks where K makes the loads slow
 
     def runs_on(self, capability: tuple[int, int]) -> bool:
         # Only Hopper has wgmma: Blackwell replaces it with another instruction.
@@ -50,8 +51,10 @@ RUNGS = {
     "edges": Rung("The TMA handles the edges", "wgmma", _ANY_SHAPE, 90, builds_on="async-store"),
     "tiles": Rung("A tile chosen for the shape", "wgmma", _ANY_SHAPE, 90, has_many_tiles=True),
     "uniform": Rung("A main loop in uniform registers", "wgmma", _ANY_SHAPE, 90, has_many_tiles=True),
-    "paired": Rung("Clusters where the loads are slow", "wgmma", _ANY_SHAPE, 90, has_many_tiles=True),
-    "inside": Rung("No loads past the edges", "wgmma", _ANY_SHAPE, 90, has_many_tiles=True),
+    "paired": Rung(
+        "Clusters where the loads are slow", "wgmma", _ANY_SHAPE, 90, has_many_tiles=True, pairs_blocks=True
+    ),
+    "inside": Rung("No loads past the edges", "wgmma", _ANY_SHAPE, 90, has_many_tiles=True, pairs_blocks=True),
     "cublas": Rung("cuBLAS, through PyTorch", "cublas", (1, 1, 1), 60),
 }
 # Each family's fastest rung with a fixed tile. The family's name is an alias for it.

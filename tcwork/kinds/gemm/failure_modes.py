@@ -80,7 +80,7 @@ def _shape_does_not_suit(seen: GemmObservation) -> Diagnosis:
         return f"Its {tile_m} × {tile_n} tiles are too few to occupy {multiprocessors} SMs.", [*to_best, _TO_CUBLAS]
     if seen.rung == "tiles" and multiprocessors and (tile := chosen_tile(seen.m, seen.n, multiprocessors)) not in _WIDE:
         return "With {} × {} tiles, a step's bookkeeping takes longer than its math.".format(*tile), to_best
-    if rung.handles_edges and seen.rung not in ("paired", best) and seen.k % LINE:
+    if rung.handles_edges and not rung.pairs_blocks and seen.k % LINE:
         return f"K is not a multiple of {LINE}, so rows straddle lines of 128 bytes, and loads limit the rate.", to_best
     has_zeros = rung.has_many_tiles and seen.rung != best
     if has_zeros and multiprocessors and is_slowed_by_zeros(seen.m, seen.n, seen.k, multiprocessors):

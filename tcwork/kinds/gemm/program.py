@@ -10,8 +10,7 @@ from tcwork.kinds.gemm.experiment import RUNGS, Gemm
 from tcwork.kinds.gemm.kernel import rung_kernel, rung_source
 from tcwork.kinds.gemm.tiling import LINE, TILES, cycles_for_each_step
 
-_PAIRING = ("paired", "inside")
-_STORING_BY_TMA = ("async-store", "cluster", "edges", "tiles", "uniform", *_PAIRING)
+_STORING_BY_TMA = ("async-store", "cluster", "edges", "tiles", "uniform", "paired", "inside")
 _PERSISTENT = ("persistent", *_STORING_BY_TMA)
 _ROWS_LOADED = {  # of A and of B, by each block, where that is not the whole tile
     "cluster": ("bm", "bn // 2"),
@@ -90,7 +89,7 @@ def _loading(rung: str) -> list[str]:
 
 def _loading_each_tile(rung: str) -> list[str]:
     kernel = f'module.get_function(f"{rung_kernel(rung)}_{{bm}}x{{bn}}")'
-    if rung in _PAIRING:
+    if RUNGS[rung].pairs_blocks:
         kernel = f'[module.get_function(f"{rung_kernel(rung)}_{{bm}}x{{bn}}x{{blocks}}") for blocks in (1, 2)]'
     return [f"shapes = {TILES}", f"kernels = {{(bm, bn): {kernel} for bm, bn in shapes}}"]
 
@@ -103,7 +102,7 @@ def _estimate_source() -> str:
 def _choosing_the_tile(rung: str) -> list[str]:
     lines = ["", _estimate_source(), ""]
     kernel, estimate = "kernels[bm, bn]", "tile, m, n, multiprocessors"
-    if rung in _PAIRING:
+    if RUNGS[rung].pairs_blocks:
         lines.append(f"blocks = 2 if k % {LINE} else 1  # such rows straddle lines of 128 bytes, which slows the loads")
         kernel, estimate = f"{kernel}[blocks - 1]", f"{estimate}, blocks"
     return [
@@ -119,7 +118,7 @@ def _choosing_the_tile(rung: str) -> list[str]:
 def _launch(rung: str, a: str, b: str) -> list[str]:
     lines = _choosing_the_tile(rung) if RUNGS[rung].has_many_tiles else []
     if rung in _PERSISTENT:
-        rows = "-(-m // (blocks * bm)) * blocks" if rung in _PAIRING else "-(-m // bm)"
+        rows = "-(-m // (blocks * bm)) * blocks" if RUNGS[rung].pairs_blocks else "-(-m // bm)"
         lines += [
             "# The fewest pairs of blocks that finish in as many rounds as all the SMs would.",
             f"tiles, units = {rows} * -(-n // bn), torch.cuda.get_device_properties().multi_processor_count // 2 * 2",
