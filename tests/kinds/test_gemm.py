@@ -88,10 +88,8 @@ def test_no_rung_is_clearly_faster_than_best_at_any_recorded_shape():
         if not isinstance(gemm, tc.Gemm) or gemm.rung == "cublas":
             continue
         best = tc.run(gemm.replace(rung="best"))
-        # Without a cluster, `paired` is the code of `uniform`, and the two differ only by noise.
-        if gemm.rung != "uniform" or best.kernels[-1].name.endswith("x2"):
-            is_known_loss = (gemm.m, gemm.n, gemm.k) == (3000, 5000, 256)  # docs/performance.md reports it
-            assert best.gpu_us <= (1.06 if is_known_loss else 1.05) * recording.get(gemm).gpu_us, gemm
+        is_known_loss = (gemm.m, gemm.n, gemm.k) == (3000, 5000, 256)  # docs/performance.md reports it
+        assert best.gpu_us <= (1.06 if is_known_loss else 1.05) * recording.get(gemm).gpu_us, gemm
 
 
 @pytest.mark.parametrize(
