@@ -18,6 +18,7 @@ from tests.support.older_gpu import OlderGpu
 
 BROKEN, REPAIRED = (cells(PATHS["11-triton.ipynb"])["triton-kernel"].partition("\n")[2] for cells in (tasks, solutions))
 CAST = REPAIRED.replace("tl.dot(x_tile, w_tile,", "tl.dot(x_tile.to(tl.float32), w_tile.to(tl.float32),")
+WILD = REPAIRED.replace("tl.store(y +", "tl.store(y + 2**40 +")
 ANSWERS = {
     "repaired": (REPAIRED, "solved", "no fault is left"),
     "cast": (CAST, "wrong", "cast to fp32"),
@@ -139,7 +140,6 @@ def test_a_wild_address_costs_only_the_worker(on_a_hopper):
     from tcwork.cuda.counters import _our_turn
 
     worker = live_source().worker
-    wild = REPAIRED.replace("tl.store(y +", "tl.store(y + 2**40 +")
     with _our_turn():  # an illegal address can also kill another test's process that is reading the counters
-        assert worker.measure(OwnTriton(source=wild, m=128, n=128, k=64)).status == "crashed"
+        assert worker.measure(OwnTriton(source=WILD, m=128, n=128, k=64)).status == "crashed"
     assert worker.measure(OwnTriton(source=REPAIRED, m=128, n=128, k=64)).correct

@@ -8,19 +8,23 @@ import sys
 import threading
 import time
 from collections import Counter
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 
 import pytest
 
 import tcwork as tc
 from tcwork.kinds import KINDS
 from tcwork.kinds.own_kernel.experiment import OwnKernel
+from tcwork.kinds.own_triton.experiment import OwnTriton
+from tcwork.model.errors import CountersUnavailable
 from tcwork.results.result import run_on
 from tcwork.sources.live import Live
 from tcwork.sources.precompiling import Precompiler
 from tcwork.sources.worker.client import Worker
 from tcwork.ui.html.results import details, findings, summary
 from tcwork.ui.terminal import result_report
+from tests.course.test_triton_magic import REPAIRED, WILD
 from tests.support.processes import has_ended
 from tests.support.random_runs import complaints, draws, is_bounded, is_misuse, scaled_draws
 
@@ -140,6 +144,34 @@ def test_twenty_dead_contexts_each_recover(source):
         assert run_on(tc.Wmma(offset=offset), source).status == "crashed"
         assert has_ended(pid)
         assert run_on(next(healthy), source).correct
+
+
+def test_illegal_addresses_in_other_processes_cost_at_most_a_counter_reading(source):
+    conv = tc.Conv(dtype="bf16", c=136, k=16)
+    tame, wild = (OwnTriton(source=text, m=128, n=128, k=64) for text in (REPAIRED, WILD))
+    assert source.worker.measure(conv).correct
+    expected, lost = source.worker.count(conv), []
+    assert any(expected.values())
+
+    def measure_and_count():
+        measurement = source.worker.measure(conv)
+        assert measurement.correct, measurement.reason
+        try:
+            assert source.worker.count(conv) == expected
+        except CountersUnavailable as problem:
+            lost.append(str(problem))
+
+    with ExitStack() as stack, ThreadPoolExecutor(12) as threads:
+        neighbours = [stack.enter_context(closing(Worker())) for _ in range(12)]
+        assert all(threads.map(lambda neighbour: neighbour.measure(tame).correct, neighbours))
+        for neighbour in neighbours:
+            crash = threads.submit(neighbour.measure, wild)
+            while not crash.done():
+                measure_and_count()
+            assert crash.result().status == "crashed"
+            neighbour.close()
+            measure_and_count()
+    print(f"{len(lost)} readings lost in {len(neighbours)} faults: {Counter(lost)}")
 
 
 def test_a_worker_killed_in_mid_kernel_is_a_crash_and_the_next_run_works(source):

@@ -37,6 +37,8 @@ class FakeSession:
     def count(self, experiment):
         if os.environ.get("FAKE_DENIED"):
             raise CountersUnavailable("CUPTI_ERROR_INSUFFICIENT_PRIVILEGES", is_permanent=True)
+        if self.has_lost_context():
+            raise CountersUnavailable("The CUDA context was lost during the reading.")
         if os.environ.get("FAKE_FAILED_READING"):
             raise RuntimeError("CUDA error: unspecified launch failure")
         return {kernel.name: kernel.counted_matrix_math for kernel in self._recorded(experiment).kernels}

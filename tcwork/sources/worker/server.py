@@ -21,7 +21,6 @@ from tcwork.model.probe import Probe, ProbeResult
 from tcwork.sources.worker.protocol import Ask, Failure, Reply, Request, receive_request, send
 
 IDLE_SECONDS, _REST_SECONDS = 600, 5
-_COUNTER_READINGS = (Ask.COUNT, Ask.COUNT_TOGETHER, Ask.PROFILE)
 
 
 class Session(Protocol):
@@ -68,8 +67,6 @@ def answer(session: Session, request: Request) -> Reply:
     except TcworkError as error:
         return Reply(str(error), Failure.ERROR)
     except Exception:
-        if request.ask in _COUNTER_READINGS and session.has_lost_context():  # another process's fault can do this
-            return Reply("The CUDA context was lost during the reading.", Failure.COUNTERS_UNAVAILABLE, is_last=True)
         return Reply(f"The worker failed:\n{traceback.format_exc()}", Failure.ERROR, is_last=True)
 
 

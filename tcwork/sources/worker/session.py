@@ -46,6 +46,10 @@ def _reading_counters() -> Iterator[None]:
         yield
     except CuptiError as error:
         raise CountersUnavailable(str(error), is_permanent=error.is_forbidden) from error
+    finally:
+        # Another process's illegal address can kill our context during a reading, even one that seems to succeed.
+        if fault := context_fault():
+            raise CountersUnavailable(f"The CUDA context was lost during the reading ({fault}).")
 
 
 class GpuSession:
@@ -69,10 +73,12 @@ class GpuSession:
 
         return self._run(experiment, wait)
 
+    @_reading_counters()
     def count(self, experiment: Experiment) -> dict[str, bool]:
         job = self._job_of(experiment)
         return self._count(job.call) if job else {}
 
+    @_reading_counters()
     def count_together(self, experiments: Sequence[Experiment]) -> dict[str, bool]:
         def call_all() -> None:
             for restore_flags, job in jobs:
@@ -88,7 +94,6 @@ class GpuSession:
         self.forget()  # the flags will no longer be the last job's
         return self._count(call_all) if jobs else {}
 
-    @_reading_counters()
     def _count(self, call: Work) -> dict[str, bool]:
         """Whether each kernel ran matrix instructions. Empty if the counters and the kernels do not line up."""
         launched = [name for name, _ in self._capture(call)]
