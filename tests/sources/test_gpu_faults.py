@@ -147,7 +147,7 @@ def test_twenty_dead_contexts_each_recover(source):
 
 
 def test_illegal_addresses_in_other_processes_cost_at_most_a_counter_reading(source):
-    conv = tc.Conv(dtype="bf16", c=136, k=16)
+    conv = tc.Conv()
     tame, wild = (OwnTriton(source=text, m=128, n=128, k=64) for text in (REPAIRED, WILD))
     assert source.worker.measure(conv).correct
     expected, lost = source.worker.count(conv), []
