@@ -1,7 +1,8 @@
-"""Asks the GPU about itself: its context, its clock, and whether another process is using it."""
+"""The state of the GPU: its context, its L2 cache, its clock, and whether another process is using it."""
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections import deque
@@ -16,6 +17,7 @@ import torch
 from cuda.bindings import driver
 
 _DEFAULT_STACK_BYTES = 1024
+_L2_FILLS, _ROW = 2.4, 4096  # L2 does not always evict its oldest line, so filling it once would leave some
 _CYCLES_PER_US = 2000  # roughly; it only sizes the head start
 _FIRST_HEAD_START_US, _LONGEST_HEAD_START_US = 200, 20_000
 _PROBE_CYCLES = 200_000
@@ -53,13 +55,24 @@ def clock_mhz() -> int:
     return int(kilohertz) // 1000
 
 
-def queued_times_us(call: Callable[[], object], count: int) -> list[float]:
-    """The GPU time of each call. Its launches queue up behind a spinning kernel, so the host's pace does not count."""
+def l2_clearer() -> Callable[[], object]:
+    """A function that evicts everything from L2, in one kernel. Its buffer lives only as long as it does.
+
+    It reads the buffer. Writing would leave dirty lines, which the next kernel would pay to evict.
+    """
+    size = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    buffer = torch.empty(math.ceil(_L2_FILLS * size / (4 * _ROW)), _ROW, dtype=torch.float32, device="cuda")
+    return lambda: buffer.sum(1)
+
+
+def queued_times_us(call: Callable[[], object], count: int, before: Callable[[], object] = lambda: None) -> list[float]:
+    """The GPU time of each call, without `before`. They queue up behind a spinning kernel, to hide the host's pace."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     times, head_start_us = [], float(_FIRST_HEAD_START_US)
     for _ in range(1 + count):  # the first finds how long the host needs
         torch.cuda._sleep(int(head_start_us * _CYCLES_PER_US))
         began = time.perf_counter()
+        before()
         start.record()
         call()
         end.record()

@@ -1,4 +1,7 @@
-"""The one timer: kernel durations as the GPU reports them, after a warm-up. Without CUPTI, CUDA events."""
+"""The one timer: kernel durations as the GPU reports them, after a warm-up. Without CUPTI, CUDA events.
+
+L2 is cleared before each timed call, since a layer in a model does not find its weights there.
+"""
 
 from __future__ import annotations
 
@@ -43,16 +46,17 @@ def time_call(call: Work, synchronize: Work, capture: Callable[[Work], KernelTim
         while time.perf_counter() < end:  # sleeping would take far longer
             pass
 
+    clear = device.l2_clearer()
     device.wait_for_full_speed()
-    if calls := _captured(call_and_pause, count, capture):
+    if calls := _captured(clear, call_and_pause, count, capture):
         return summarize(calls, wall_us)
-    return _timing((), device.queued_times_us(call, count), wall_us)
+    return _timing((), device.queued_times_us(call, count, clear), wall_us)
 
 
 def time_in_turns(
     first: Work, second: Work, rounds: int, synchronize: Work, capture: Callable[[Work], KernelTimes]
 ) -> list[float]:
-    """The median times of two calls that share no kernel.
+    """The median times of two calls.
 
     They alternate call by call: at its power limit a GPU changes its clock within milliseconds, so separate
     bursts would not see the same one.
@@ -60,19 +64,20 @@ def time_in_turns(
 
     def both() -> None:
         first()
+        clear()
         second()
 
+    clear = device.l2_clearer()
     second()
-    seconds = {name for name, _ in capture(second)}
+    last = len(capture(second))
     times = []
     for _ in range(rounds):
         time.sleep(_REST_SECONDS)
-        count, wall_us = warm_up(both, synchronize, _RACE_BUDGET_US)
-        if calls := _captured(both, count, capture):
-            kernels = summarize(calls, wall_us).kernels
-            times.append([sum(k.gpu_us for k in kernels if (k.name in seconds) == which) for which in (False, True)])
+        count, _ = warm_up(both, synchronize, _RACE_BUDGET_US)
+        if calls := last and _captured(clear, both, count, capture):
+            times += [[_total(launches[: -last - 1]), _total(launches[-last:])] for launches in calls]
         else:
-            times += [[device.queued_times_us(call, 1)[0] for call in (first, second)] for _ in range(count)]
+            times += [[device.queued_times_us(call, 1, clear)[0] for call in (first, second)] for _ in range(count)]
     return [_median(list(column)) for column in zip(*times, strict=True)]
 
 
@@ -91,12 +96,21 @@ def warm_up(call: Work, synchronize: Work, budget_us: float) -> tuple[int, float
     return (max(count, _FEWEST_CALLS) if each_us < budget_us else _CALLS_IF_LONG), each_us
 
 
-def _captured(call: Work, count: int, capture: Callable[[Work], KernelTimes]) -> list[KernelTimes]:
-    """The launches of each call. Empty if CUPTI reports no times, as under WSL2."""
-    launches = capture(lambda: repeat(call, count))
-    if not any(microseconds > 0 for _, microseconds in launches):
+def _captured(clear: Work, call: Work, count: int, capture: Callable[[Work], KernelTimes]) -> list[KernelTimes]:
+    """The launches of each call, after a clearing. Empty if CUPTI reports no times, as under WSL2.
+
+    The clearing is left out by its place and not by its name, since the call may launch the same kernel.
+    """
+
+    def cold_call() -> None:
+        clear()
+        call()
+
+    launches = capture(lambda: repeat(cold_call, count))
+    if not _total(launches):
         return []
-    return _split(launches, count) or [capture(call) for _ in range(count)]
+    calls = [each[1:] for each in _split(launches, count) or [capture(cold_call) for _ in range(count)]]
+    return calls if any(calls) else []
 
 
 def repeat(call: Work, count: int) -> None:
@@ -111,7 +125,11 @@ def summarize(calls: list[KernelTimes], wall_us: float) -> Timing:
             by_kernel[name][index] += microseconds
     counts = Counter(name for name, _ in calls[-1])
     kernels = (Kernel(name, _median(times), counts[name] or 1) for name, times in by_kernel.items())
-    return _timing(tuple(kernels), [sum(microseconds for _, microseconds in launches) for launches in calls], wall_us)
+    return _timing(tuple(kernels), [_total(launches) for launches in calls], wall_us)
+
+
+def _total(launches: KernelTimes) -> float:
+    return sum(microseconds for _, microseconds in launches)
 
 
 def _timing(kernels: tuple[Kernel, ...], totals: list[float], wall_us: float) -> Timing:

@@ -20,39 +20,68 @@ def test_the_timer_gives_medians_of_whole_calls():
     assert (timing.gpu_us, timing.quartiles_us) == (15, (14, 16))
 
 
-def test_the_timer_captures_calls_one_by_one_where_they_differ():
-    launched = []
+class FakeGpu:
+    """Logs launches. A kernel takes half as long if the launch before it was not the clearing, whose name is "sum"."""
+
+    def __init__(self):
+        self.launched = []
+
+    def clear(self):
+        self.launched.append(("sum", 40.0))
+
+    def launch(self, *kernels):
+        is_cold = self.launched[-1:] == [("sum", 40.0)]
+        self.launched += [(name, us if is_cold else us / 2) for name, us in kernels]
+
+    def capture(self, call):
+        start = len(self.launched)
+        call()
+        return self.launched[start:]
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    gpu = FakeGpu()
+    monkeypatch.setattr(device, "l2_clearer", lambda: gpu.clear)
+    return gpu
+
+
+def test_each_timed_call_finds_l2_cleared_and_the_clearing_does_not_show(fake):
+    timing = time_call(lambda: fake.launch(("sum", 2.0), ("gemm", 6.0)), lambda: None, fake.capture)
+    assert [(k.name, k.gpu_us, k.launches) for k in timing.kernels] == [("sum", 2, 1), ("gemm", 6, 1)]
+    assert timing.quartiles_us == (8, 8)
+
+
+def test_the_wall_time_leaves_out_the_clearing(fake):
+    before_capture = []
 
     def capture(call):
-        start = len(launched)
-        call()
-        return launched[start:]
+        before_capture.extend(fake.launched)
+        return fake.capture(call)
 
-    timing = time_call(lambda: launched.append((f"kernel {len(launched) % 2}", 5.0)), lambda: None, capture)
-    assert timing.gpu_us == 5
-
-
-def test_two_calls_are_timed_in_turns_and_told_apart():
-    launched = []
-
-    def capture(call):
-        launched.clear()
-        call()
-        return list(launched)
-
-    def ours():
-        launched.extend([("copy", 1.0), ("ours", 5.0)])
-
-    assert time_in_turns(ours, lambda: launched.append(("theirs", 4.0)), 2, lambda: None, capture) == [6, 4]
-    assert [name for name, _ in launched[:6]] == ["copy", "ours", "theirs"] * 2
+    time_call(lambda: fake.launch(("gemm", 6.0)), lambda: None, capture)
+    assert set(before_capture) == {("gemm", 3)}
 
 
-@pytest.mark.parametrize("reported", [[], [("kernel", 0.0)] * 30])
-def test_without_kernel_times_the_timer_uses_events(monkeypatch, reported):
-    monkeypatch.setattr(device, "queued_times_us", lambda _call, count: [7.0] * count)
-    timing = time_call(lambda: None, lambda: None, lambda _: reported)
+def test_the_timer_captures_calls_one_by_one_where_they_differ(fake):
+    names = itertools.cycle("ab")
+    timing = time_call(lambda: fake.launch((next(names), 5.0)), lambda: None, fake.capture)
+    assert (timing.gpu_us, {kernel.name for kernel in timing.kernels}) == (5, {"a", "b"})
+
+
+def test_two_calls_are_timed_in_turns_each_after_a_clearing(fake):
+    ours, theirs = (lambda: fake.launch(("sum", 1.0), ("ours", 5.0))), (lambda: fake.launch(("sum", 4.0)))
+    assert time_in_turns(ours, theirs, 2, lambda: None, fake.capture) == [6, 4]
+    assert [us for _, us in fake.launched[-10:]] == [40, 1, 5, 40, 4] * 2
+
+
+@pytest.mark.parametrize("reported", [[], [("kernel", 0.0)] * 30, None], ids=["none", "zeros", "only the clearing"])
+def test_without_kernel_times_the_timer_uses_events(monkeypatch, fake, reported):
+    monkeypatch.setattr(device, "queued_times_us", lambda _call, count, before: [7.0 * (before == fake.clear)] * count)
+    capture = fake.capture if reported is None else lambda _: reported
+    timing = time_call(lambda: None, lambda: None, capture)
     assert (timing.kernels, timing.gpu_us, timing.quartiles_us) == ((), 7, (7, 7))
-    assert time_in_turns(lambda: None, lambda: None, 1, lambda: None, lambda _: reported) == [7, 7]
+    assert time_in_turns(lambda: None, lambda: None, 1, lambda: None, capture) == [7, 7]
 
 
 def test_a_timing_waits_until_the_clock_has_recovered():

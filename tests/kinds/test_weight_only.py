@@ -139,24 +139,16 @@ def test_the_recording_shows_what_lesson_12_says():
 
 
 @pytest.mark.torch
-def test_the_benchmark_times_only_a_right_layer_and_gives_it_other_weights_in_each_call(prepare, monkeypatch):
+def test_the_benchmark_times_only_a_right_layer(prepare, monkeypatch):
     import torch
 
     from tcwork.commands.bench import weight_only as bench
 
-    def layer(x, w8, scale):
-        read.append(w8.data_ptr())
-        return bench.widening(x, w8, scale)
-
-    def time_call(call, *_):
-        return SimpleNamespace(gpu_us=len([call() for _ in range(7)]))
-
-    monkeypatch.setattr(bench, "time_call", time_call)
-    read, w8, scale = [], torch.randint(-127, 128, (16, 32), dtype=torch.int8), torch.rand(16).bfloat16()
-    bench.time_from_memory(bench.Contender(layer, [w8, scale], w8 * scale.float()[:, None]), 2, None)
-    assert len(set(read)) == len(read) == 8
+    monkeypatch.setattr(bench, "time_call", lambda *_: SimpleNamespace(gpu_us=7))
+    w8, scale = torch.randint(-127, 128, (16, 32), dtype=torch.int8), torch.rand(16).bfloat16()
+    assert bench.checked_time(bench.Contender(bench.widening, [w8, scale], w8 * scale.float()[:, None]), 2, None) == 7
     with pytest.raises(tc.TcworkError, match="so it is not timed"):
-        bench.time_from_memory(bench.Contender(layer, [w8, scale], w8), 2, None)
+        bench.checked_time(bench.Contender(bench.widening, [w8, scale], w8), 2, None)
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ python -m tcwork.commands.bench.weight_only   prints the table in docs/performan
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import cycle
 from typing import NamedTuple
 
 import torch
@@ -24,7 +23,6 @@ from tcwork.model.measurement import Stage
 
 LAYERS = {"Up": (14336, 4096), "Down": (4096, 14336)}  # N and K
 TOKENS = (1, 2, 4, 8, 16)
-_COPIES = 8  # used in turn. Even in 4 bits they take 235 MB, so none is still in L2 when its turn comes again
 _GROUP, _INNER_TILES = 128, 8  # of the 4-bit format: the weights that share a scale, and how they are packed
 _BASELINE = "cuBLAS in bf16"
 
@@ -66,13 +64,12 @@ def _in_4_bits(values: torch.Tensor) -> Contender:
     return Contender(lambda x, w4, each: torch._weight_int4pack_mm(x, w4, _GROUP, each), [packed, scales], values)
 
 
-def time_from_memory(contender: Contender, tokens: int, capture: Callable[[Work], KernelTimes]) -> float:
-    """Checks the layer, and returns its kernels' time in microseconds when no weight is in a cache."""
+def checked_time(contender: Contender, tokens: int, capture: Callable[[Work], KernelTimes]) -> float:
+    """Checks the layer, and returns its kernels' time in microseconds."""
     x = torch.randn(tokens, contender.weights.shape[1], dtype=torch.bfloat16, device="cuda")
-    copies = cycle([[tensor.clone() for tensor in contender.stored] for _ in range(_COPIES)])
 
     def call() -> torch.Tensor:
-        return contender.layer(x, *next(copies))
+        return contender.layer(x, *contender.stored)
 
     is_right, error = compare(call(), x.double() @ contender.weights.double().T, tolerance("bf16", terms=x.shape[1]))
     if not is_right:
@@ -86,12 +83,12 @@ def table(capture: Callable[[Work], KernelTimes]) -> Iterator[str]:
     columns = [(layer, tokens) for layer in layers for tokens in TOKENS]
     yield markdown_row(["Layer, tokens", *(f"{name}, {tokens}" for name in LAYERS for tokens in TOKENS)])
     yield markdown_row(["---", *["--:"] * len(columns)])
-    baseline = [time_from_memory(layer[_BASELINE], tokens, capture) for layer, tokens in columns]
+    baseline = [checked_time(layer[_BASELINE], tokens, capture) for layer, tokens in columns]
     yield markdown_row([f"{_BASELINE}, µs", *(f"{us:.1f}" for us in baseline)])
 
     def speed(contender: Contender, tokens: int, baseline_us: float) -> str:
         is_timed = tokens in contender.tokens
-        return f"{baseline_us / time_from_memory(contender, tokens, capture):.2f}×" if is_timed else ""
+        return f"{baseline_us / checked_time(contender, tokens, capture):.2f}×" if is_timed else ""
 
     with torch._dynamo.config.patch(recompile_limit=2 * len(columns)):  # past the limit, it would time the eager code
         for name in list(layers[0])[1:]:

@@ -17,7 +17,14 @@ import torch
 from tcwork.cuda.activity import DEVICE_COPY, CuptiError, capture_if_possible
 from tcwork.cuda.checker import check
 from tcwork.cuda.counters import PROFILE, Counters, match_counts
-from tcwork.cuda.device import clock_mhz, context_fault, gpu_is_shared, release_local_memory, wait_for_full_speed
+from tcwork.cuda.device import (
+    clock_mhz,
+    context_fault,
+    gpu_is_shared,
+    l2_clearer,
+    release_local_memory,
+    wait_for_full_speed,
+)
 from tcwork.cuda.flags import reset_flags, save_flags
 from tcwork.cuda.job import Job, Journal, Refusal, refusals, require_memory
 from tcwork.cuda.timer import KernelTimes, Work, time_call, time_in_turns
@@ -127,7 +134,8 @@ class GpuSession:
         if (job := self._job_of(experiment)) is None:
             return {}
         times = [gpu_us for name, gpu_us in self._capture(job.call) if name != DEVICE_COPY]
-        rows = _counters(tuple(PROFILE)).read(job.call, len(times) + 1)
+        clear = l2_clearer()  # so that the traffic is that of the timed call
+        rows = _counters(tuple(PROFILE)).read(lambda: (clear(), job.call()), len(times) + 2, skipped=[0])[1:]
         longest = rows[times.index(max(times))] if len(rows) == len(times) else {}
         return {PROFILE[metric]: round(value, 1) for metric, value in longest.items() if math.isfinite(value)}
 
