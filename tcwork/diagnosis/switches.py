@@ -11,31 +11,54 @@ from tcwork.model.fields import Value
 
 Facts = Mapping[str, Any]
 
-_CONV1D_CLASS = """\
-class ChannelsLastConv1d(torch.nn.Conv1d):
-    def forward(self, x):
-        if x.dim() != 3 or self.padding_mode != "zeros" or isinstance(self.padding, str):
-            return super().forward(x)
-        x = x.unsqueeze(2).contiguous(memory_format=torch.channels_last)
-        geometry = (1, *self.stride), (0, *self.padding), (1, *self.dilation), self.groups
-        return torch.conv2d(x, self.weight.unsqueeze(2), self.bias, *geometry).squeeze(2)
+# A hook or a subclass would be pickled with the model, and an attribute `forward` would stay bound to it in a replica.
+WRAP_FORWARD = """\
+def wrap_forward(module, mark, wrapper):
+    # The class gets the wrapper, and uses it for marked modules. So a model can be copied, saved whole and exported.
+    from functools import wraps
+
+    plain = type(module).forward
+    wrapped = wrapper(plain)
+
+    def is_exported():
+        return torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()
+
+    def forward(self, *args, **kwargs):
+        return (wrapped if hasattr(self, mark) and not is_exported() else plain)(self, *args, **kwargs)
+
+    if not hasattr(plain, mark):  # once for each class. TorchScript reads the plain source, and needs its globals
+        forward = type(forward)(forward.__code__.replace(), plain.__globals__, closure=forward.__closure__)
+        type(module).forward = wraps(plain)(forward)
+        setattr(forward, mark, True)
+    setattr(module, mark, True)
 """
-_CONV1D_LINES = """\
-for each_layer in {model}.modules():
-    if type(each_layer) is torch.nn.Conv1d:
-        each_layer.__class__ = ChannelsLastConv1d"""
+EACH_LAYER = """\
+for each_layer in {{model}}.modules():
+    if {test}:
+        wrap_forward(each_layer, "{mark}", {wrapper})"""
+_AS_CONV2D = """\
+def as_conv2d(forward):
+    def convolve(layer, input):
+        if input.dim() != 3 or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
+            return forward(layer, input)
+        x = input.unsqueeze(2).contiguous(memory_format=torch.channels_last)
+        geometry = (1, *layer.stride), (0, *layer.padding), (1, *layer.dilation), layer.groups
+        return torch.conv2d(x, layer.weight.unsqueeze(2), layer.bias, *geometry).squeeze(2)
+
+    return convolve
+"""
 # `model.to(memory_format=...)` would leave weights that safetensors refuses to save, and that no longer match the
 # state of a fused optimizer.
-_CONVERTING_HOOK = """\
-def input_to_{layout}(layer, inputs):
-    # The weights keep their layout, so checkpoints and optimizers are not affected.
-    if inputs and inputs[0].dim() == {dims}:
-        return inputs[0].contiguous(memory_format=torch.{layout}), *inputs[1:]
+_IN_LAYOUT = """\
+def in_{layout}(forward):
+    def convolve(layer, *args, **kwargs):
+        # The weights keep their layout, so checkpoints and optimizers are not affected.
+        if args and args[0].dim() == {dims}:
+            args = args[0].contiguous(memory_format=torch.{layout}), *args[1:]
+        return forward(layer, *args, **kwargs)
+
+    return convolve
 """
-_HOOKING_LINES = """\
-for each_layer in {{model}}.modules():
-    if isinstance(each_layer, (torch.nn.Conv{rank}d, torch.nn.ConvTranspose{rank}d)):
-        each_layer.register_forward_pre_hook(input_to_{layout})"""
 FP16_TRAINING_LINES = """\
 scaler = torch.amp.GradScaler("cuda")  # once, before the loop; the weights stay in fp32
 with torch.autocast("cuda", torch.float16):
@@ -67,13 +90,18 @@ class Switch:
     kind: str = ""  # "matmul", "conv" or "attention"; empty for any
     rounds_to: str = ""  # a narrower type: the switch then costs precision, and is tried only on GPUs with that type
     trial: str = ""  # the id of the trial, for switches that are tried together
+    mark: str = ""  # that its statements give to `wrap_forward`, if they call that
+
+    @property
+    def definitions(self) -> tuple[str, ...]:
+        return tuple(filter(None, [WRAP_FORWARD if self.mark else "", self.definition]))
 
     def applies_to(self, kind: str, facts: Facts) -> bool:
         return self.suits is not None and self.kind in ("", kind) and self.suits(facts)
 
     def change(self, cost: str = "", model: str = "", **fields: Value) -> Change:
         """The switch as a rule's advice. `fields` make the same change in an experiment."""
-        line = "\n".join(filter(None, [self.definition, self.statements.format(model=model)]))
+        line = "\n".join([*self.definitions, self.statements.format(model=model)])
         return Change(fields, cost, line, scope="global", switch=self.id)
 
 
@@ -86,15 +114,20 @@ def _lacks_tf32(*, in_cudnn: bool) -> Callable[[Facts], bool]:
 
 
 def _channels_last(rank: int, layout: str) -> Switch:
-    statements = _HOOKING_LINES.format(layout=layout, rank=rank)
-    definition = _CONVERTING_HOOK.format(layout=layout, dims=rank + 2)
-    return Switch(layout.replace("_", "-"), layout, statements, definition, _is_nchw(rank), "conv")
+    title, wrapper, definition = layout, f"in_{layout}", _IN_LAYOUT.format(layout=layout, dims=rank + 2)
+    test = f"isinstance(each_layer, (torch.nn.Conv{rank}d, torch.nn.ConvTranspose{rank}d))"
+    if rank == 1:  # for which PyTorch has no such layout
+        title, wrapper, definition = "Channels last for Conv1d", "as_conv2d", _AS_CONV2D
+        test = "type(each_layer) is torch.nn.Conv1d"
+    mark = f"uses_{layout}"
+    statements = EACH_LAYER.format(test=test, mark=mark, wrapper=wrapper)
+    return Switch(layout.replace("_", "-"), title, statements, definition, _is_nchw(rank), "conv", mark=mark)
 
 
 CHANNELS_LAST = {
     2: _channels_last(2, "channels_last"),
     3: _channels_last(3, "channels_last_3d"),
-    1: Switch("channels-last-1d", "Channels last for Conv1d", _CONV1D_LINES, _CONV1D_CLASS, _is_nchw(1), "conv"),
+    1: _channels_last(1, "channels_last_1d"),
 }
 # Not the newer fp32_precision: once that is set, Lightning, torch.compile and torch.export raise.
 MATMUL_TF32 = Switch(

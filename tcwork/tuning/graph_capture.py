@@ -12,9 +12,10 @@ import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -56,7 +57,8 @@ class Rehearsal:
         hide_from_dynamo(Rehearsal._on_event)
         if sys.getprofile():
             self.refuse("a Python profiler is running")
-        with _noticing_waits(self.refuse), watching(self._handle), noting_code(self.code, self._on_event):
+        waits = _noticing_waits(self.refuse)
+        with as_in_a_capture(), waits, watching(self._handle), noting_code(self.code, self._on_event):
             output = function()
         if _host_random_state() != before:
             self.refuse("it draws random numbers on the host")
@@ -97,6 +99,12 @@ class Rehearsal:
         if any(storage_id(tensor) in self._gradients for tensor in inputs):
             self.refuse("it uses the gradients of the call before")
         return output
+
+
+def as_in_a_capture() -> AbstractContextManager[object]:
+    """A context in which Hugging Face's code does as in a capture, where it builds masks without reading them back."""
+    module = sys.modules.get("transformers.utils.import_utils")
+    return patch.object(module, "is_cuda_stream_capturing", lambda: True, create=True) if module else nullcontext()
 
 
 @contextmanager

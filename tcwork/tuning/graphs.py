@@ -295,7 +295,11 @@ class _Forward(_Call):
         with with_aliases(self._around.modules, aliases):
             graph = Graph(self._on_own_inputs, inputs, self._stream)
         self._sources = [*graph.inputs.tensors, *(aliases[id(weight)] for weight in self._weights)]
-        if not _leaves_of(graph.outputs.tensors) <= set(map(id, self._sources)):
+        nodes = _nodes_before(graph.outputs.tensors)
+        if any(node.name() == "CompiledFunctionBackward" for node in nodes):
+            raise RuntimeError("a compiled backward pass cannot be run twice")
+        leaves = {id(node.variable) for node in nodes if node.name() == "torch::autograd::AccumulateGrad"}
+        if not leaves <= set(map(id, self._sources)):
             raise RuntimeError("it trains a tensor that it does not reach through a module")
         return graph
 
@@ -353,11 +357,11 @@ class _Replay(torch.autograd.Function):
         return None, None, None, *ctx.call.backward(ctx.graph, gradients)
 
 
-def _leaves_of(tensors: Sequence[torch.Tensor]) -> set[int]:
-    """The ids of the tensors that would get a gradient from these."""
+def _nodes_before(tensors: Sequence[torch.Tensor]) -> set[Any]:
+    """The nodes of the autograd graph that leads to these tensors."""
     waiting, nodes = [tensor.grad_fn for tensor in tensors], set[Any]()
     while waiting:
         if (node := waiting.pop()) is not None and node not in nodes:
             nodes.add(node)
             waiting += (earlier for earlier, _ in node.next_functions)
-    return {id(node.variable) for node in nodes if node.name() == "torch::autograd::AccumulateGrad"}
+    return nodes

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from tcwork.tuning import Settings
 from tcwork.tuning.outputs import Difference, Outputs, Part
+from tcwork.tuning.patching import Setup
 from tcwork.tuning.randomness import with_rounding_noise
-from tcwork.tuning.runner import Context, Runner, Setup
+from tcwork.tuning.runner import Context, Runner
 from tcwork.tuning.survey import Survey
 from tcwork.tuning.training import on_half_of_the_batch, with_a_nudged_batch
 
@@ -55,8 +56,8 @@ class Judge:
         changed = _beyond_repeating(self._between_runs)
         return _in_words(changed[0]) if changed else ""
 
-    def compare(self, setup: Setup) -> Agreement:
-        outputs, narrower = self._runner.outputs(setup), [each.id for each in setup if each.costs_precision]
+    def compare(self, setup: Setup, outputs: Outputs) -> Agreement:
+        narrower = [each.id for each in setup if each.costs_precision]
         differences = self._differences(outputs)
         held, remark, complaints = [], "", []
         if self._is_in_16_bits and not narrower and (scores := _before_any_choice(differences)) is not differences:
@@ -87,6 +88,8 @@ class Judge:
 
     def check_replay(self, setup: Setup) -> str:
         """How a replay of the setup's CUDA graphs differs from its plain call. Empty if they agree."""
+        if not any(candidate.is_a_graph for candidate in setup):
+            return ""
         plain, replayed = (self._runner.effects(setup, is_replayed=each) for each in (False, True))
         changed = _beyond_repeating(replayed.differences_from(plain))
         return f"In a replay, {_in_words(changed[0])}." if changed else ""

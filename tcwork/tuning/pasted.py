@@ -1,56 +1,22 @@
 """The longer pieces of the code that a tuning prints for pasting, and that its trials run."""
 
-PADDED_LINEAR = """\
-class PaddedLinear(torch.nn.Linear):
-    def forward(self, x):
+PADDED = """\
+def with_padding(_forward):
+    def linear(layer, input):
         F = torch.nn.functional
-        more_in, more_out = -self.in_features % 8, -self.out_features % 8
-        x = F.pad(x, (0, more_in)) if more_in else x
-        weight = F.pad(self.weight, (0, more_in, 0, more_out))
-        bias = None if self.bias is None else F.pad(self.bias, (0, more_out))
-        return F.linear(x, weight, bias)[..., : self.out_features]
+        more_in, more_out = -layer.in_features % 8, -layer.out_features % 8
+        x = F.pad(input, (0, more_in)) if more_in else input
+        weight = F.pad(layer.weight, (0, more_in, 0, more_out))
+        bias = None if layer.bias is None else F.pad(layer.bias, (0, more_out))
+        return F.linear(x, weight, bias)[..., : layer.out_features]
+
+    return linear
 """
 # The lines are pasted among the user's variables, where `layer` is often taken.
 TIMM_LINES = """\
 for each_layer in {model}.modules():
     if hasattr(each_layer, "fused_attn"):
         each_layer.fused_attn = True"""
-# An attribute `model.forward` would stay bound to this model in DataParallel's replicas, and a subclass would lose
-# what Hugging Face keeps by class.
-WRAP_FORWARD = """\
-def wrap_forward(model, mark, wrapper):
-    # The mark goes with the model into copies, replicas and pickles. Other models of its class are unchanged.
-    kind = type(model)
-    if kind is getattr(torch.nn, kind.__name__, None):  # PyTorch's own classes are left as they are
-
-        class Wrapped(kind):
-            def __reduce_ex__(self, protocol):  # any script can load it
-                return object.__new__, (kind,), self.__getstate__()
-
-            def __deepcopy__(self, memo):
-                from copy import deepcopy
-
-                twin = memo[id(self)] = object.__new__(type(self))
-                twin.__setstate__(deepcopy(vars(self), memo))
-                return twin
-
-        Wrapped.__name__ = kind.__name__
-        model.__class__ = globals().setdefault(kind.__name__ + "WithWrappedForward", Wrapped)
-    plain = type(model).forward
-    wrapped = wrapper(plain)
-
-    def is_exported():
-        return torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()
-
-    def forward(self, *args, **kwargs):
-        return (wrapped if hasattr(self, mark) and not is_exported() else plain)(self, *args, **kwargs)
-
-    if not hasattr(plain, mark):  # once for each class. TorchScript reads the plain source, and needs its globals
-        forward = type(forward)(forward.__code__.replace(), plain.__globals__, closure=forward.__closure__)
-        type(model).forward = functools.wraps(plain)(forward)
-        setattr(forward, mark, True)
-    setattr(model, mark, True)
-"""
 WRAP_OWN_FORWARD = """\
 def wrap_own_forward(model, mark, wrapper):
     # For a model whose `forward` was replaced, as Accelerate does. A deep copy gets both methods, bound to itself.
@@ -83,3 +49,8 @@ STATIC_CACHE = """\
 """
 FUNCTOOLS = "import functools"
 SDPA_IMPORT = "from torch.nn.attention import SDPBackend, sdpa_kernel"
+# The other backends stay allowed, for the inputs that cuDNN does not take.
+CUDNN_FIRST = (
+    "sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, "
+    "SDPBackend.MATH], set_priority=True)"
+)

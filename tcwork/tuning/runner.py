@@ -2,106 +2,36 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from tcwork.auditing.capture.callers import Callers, is_scripted, variables_of_the_caller
-from tcwork.auditing.capture.watcher import watching
 from tcwork.auditing.undo.device_asserts import raising_on_the_host
 from tcwork.auditing.undo.side_effects import Stop
 from tcwork.auditing.undo.trials import Trials
 from tcwork.tuning import Settings, graphs
-from tcwork.tuning.candidates import Candidate, in_order
-from tcwork.tuning.graph_capture import release_memory
+from tcwork.tuning.graph_capture import as_in_a_capture, release_memory
 from tcwork.tuning.outputs import Outputs
+from tcwork.tuning.patching import Key, Patcher, Setup, key_of
 from tcwork.tuning.randomness import without_dropout
 from tcwork.tuning.survey import Survey, survey
 from tcwork.tuning.timing import Machine
 from tcwork.tuning.training import LossScaler, noting_losses
 
-_FILE = str(Path(__file__).with_name("<tuning.code>"))  # in our folder, so that it is not taken for the user's source
 # A short step is timed several times back to back, as a loop would run it: the first call waits for a cold host.
-_BURST_US, FINAL_BURST_US, _LONGEST_BURST = 20_000, 80_000, 50
-_REHEARSAL_SECONDS = 1.5
+_BURST_US, FINAL_BURST_US, _SHORTEST_BURST, _LONGEST_BURST = 20_000, 60_000, 5, 50
+_REHEARSAL_SECONDS = 1
 
-Setup = Sequence[Candidate]
 Context = AbstractContextManager[object]
 
 
 class NoGraph(Exception):
     """No call of the step could be captured."""
-
-
-def key_of(setup: Setup) -> tuple[str, ...]:
-    return tuple(sorted(candidate.id for candidate in setup))
-
-
-class Patcher:
-    """Runs the candidates' lines on the user's own objects, and undoes them."""
-
-    def __init__(self, step: Callable[[], object], step_name: str, callers: Callers) -> None:
-        self._step, self._step_name, self._callers = step, step_name, callers
-        self._defined: dict[str, Mapping[str, Any]] = {}
-        self._wrappers: dict[tuple[str, ...], tuple[Callable[[], object], dict[tuple[object, str], object]]] = {}
-
-    @contextmanager
-    def applied(self, setup: Setup) -> Iterator[Callable[[], object]]:
-        """Gives the step, wrapped where a line wraps it."""
-        with ExitStack() as undo:
-            variables = self._variables(setup)
-            for candidate in in_order(setup):
-                undo.enter_context(candidate.undo())
-                step = variables[self._step_name]
-                exec(compile(candidate.statements, _FILE, "exec"), variables)
-                if candidate.context and variables[self._step_name] is step:  # the lines show it as a block
-                    variables[self._step_name] = eval(candidate.context, variables)(step)
-            yield self._with_first_wrappers(setup, variables[self._step_name])
-
-    @contextmanager
-    def in_force(self, setup: Setup) -> Iterator[Callable[[], object]]:
-        """Like `applied`, and the user's own reference to the step gets the changes too."""
-        with ExitStack() as stack:
-            step = stack.enter_context(self.applied([candidate for candidate in setup if not candidate.context]))
-            for candidate in setup:
-                if candidate.context:
-                    stack.enter_context(eval(candidate.context, self._variables(setup)))
-                    if candidate.costs_precision:
-                        # Autocast keeps its casts of the weights until it ends, and would hide their updates.
-                        torch.set_autocast_cache_enabled(False)
-            yield step
-
-    def forget_wrappers(self, setups: Iterable[tuple[str, ...]]) -> None:
-        """Drops the wrappers of these setups, and so the memory of their CUDA graphs."""
-        for key in setups:
-            self._wrappers.pop(key, None)
-
-    def _variables(self, setup: Setup) -> dict[str, Any]:
-        variables = {"torch": torch, self._step_name: self._step, **self._callers.variables}
-        for text in (text for candidate in setup for text in candidate.definitions):
-            if text not in self._defined:
-                self._defined[text] = names = {"torch": torch, "functools": functools}
-                exec(compile(text, _FILE, "exec"), names)
-            variables |= self._defined[text]
-        return variables
-
-    def _with_first_wrappers(self, setup: Setup, step: Callable[[], object]) -> Callable[[], object]:
-        """Puts back the wrappers of this setup's first run, since new ones could make torch.compile start again."""
-        modules = self._callers.outermost.values()
-        places = itertools.product((*modules, *map(type, modules)), ("forward", graphs.GRAPHS_ATTRIBUTE))
-        wrappers = {(owner, name): vars(owner).get(name) for owner, name in places}
-        step, first = self._wrappers.setdefault(key_of(setup), (step, wrappers))
-        for place, wrapper in first.items():
-            if wrapper is not None and wrappers.get(place) not in (None, wrapper):
-                setattr(*place, wrapper)
-        return step
 
 
 class Runner:
@@ -112,12 +42,12 @@ class Runner:
         self.step_name = self.own_name or "step"
         self.patcher = Patcher(trials.step, self.step_name, self.callers)
         self.skips_dropout = False
-        # Of each setup's last timed run, the part before the host began to wait for the GPU.
-        self.host_shares: dict[tuple[str, ...], float] = {}
         self.scaler = LossScaler(())
+        # For each setup, the shortest time of a call, and the least share of it that the host took to queue its work.
+        self.best_us: dict[Key, float] = {}
+        self.host_shares: dict[Key, float] = {}
         self._longest_burst = 1
-        self._last_us: dict[tuple[str, ...], float] = {}
-        self._captured: set[tuple[str, ...]] = set()  # the setups whose graphs are ready
+        self._captured: set[Key] = set()  # the setups whose graphs are ready
         self._has_tried_a_graph = False
 
     @property
@@ -134,7 +64,7 @@ class Runner:
         """Lets timings make several calls in a row. These are watched first, since they may do something new."""
         wanted = min(_LONGEST_BURST, round(2 * FINAL_BURST_US / max(step_us, 1)))  # a change may halve the time
         deadline = min(deadline, self.machine.now() + _REHEARSAL_SECONDS)
-        if wanted > 1:
+        if wanted >= _SHORTEST_BURST:
             self._longest_burst = self.trials.rehearse(wanted, lambda: self.machine.now() < deadline)
 
     def calls_in_a_row(self, wanted: int) -> int:
@@ -145,17 +75,18 @@ class Runner:
 
     def is_ready(self, setup: Setup) -> bool:
         """Whether it can be timed without another capture."""
-        return key_of(setup) in self._captured or not any(candidate.is_a_graph for candidate in setup)
+        return key_of(setup) in self._captured or not _has_a_graph(setup)
 
     def drop_graphs(self, setup: Setup) -> None:
-        keys = self._captured & {key_of(setup)}
-        self.patcher.forget_wrappers(keys)
-        self._captured -= keys
+        if _has_a_graph(setup):
+            self.patcher.forget(key_of(setup))
+            self._captured.discard(key_of(setup))
 
     def finish(self) -> None:
         """Lets go of all that a tuning should not keep alive."""
         self.callers.forget_the_caller()
-        self.patcher.forget_wrappers(self._captured)
+        for key in self._captured:
+            self.patcher.forget(key)
         if self._has_tried_a_graph and self.machine.device.type == "cuda":
             release_memory()
 
@@ -163,18 +94,8 @@ class Runner:
         with self.prepared(setup) as step:
             return survey(step, self.callers, self.machine.device.type, checks_values=not setup)
 
-    def try_safely(self, setup: Setup) -> None:
-        """Makes one call in which a value that would trip a device-side assert raises instead.
-
-        With a loss scaler, it makes as many as that needs to find its scale.
-        """
-        while True:
-            with self.prepared(setup) as step, raising_on_the_host():
-                step()
-            if not (_needs_a_scaler(setup) and self.scaler.has_overflowed and self.scaler.scale >= 1):
-                return
-
     def outputs(self, setup: Setup, *contexts: Context, batch: int = 0) -> Outputs:
+        """What one call computes. With a loss scaler, that is the first call that does not overflow."""
         outputs = Outputs(hooks_modules=not any(candidate.hides_modules for candidate in setup))
         outputs.loss_scale = self.scaler.scale if _needs_a_scaler(setup) else 1
         collecting = outputs.collecting(self.models, self._weights())
@@ -182,6 +103,8 @@ class Runner:
             outputs.note_returned(step(batch))
             if not outputs.gradients:  # else they are running averages and metrics, which follow from the rest
                 outputs.note_variables(self.trials.results_in_variables())
+        if _needs_a_scaler(setup) and self.scaler.has_overflowed and self.scaler.scale >= 1:
+            return self.outputs(setup)
         return outputs
 
     def losses(self, setup: Setup, steps: int, *contexts: Context) -> list[float]:
@@ -205,25 +128,24 @@ class Runner:
     def time(self, setup: Setup, burst_us: float = _BURST_US) -> float:
         """The wall time of one call, in microseconds."""
         self._capture(setup)
-        key, calls = key_of(setup), 1
-        if key in self._last_us:
-            calls = max(1, min(round(burst_us / max(self._last_us[key], 1)), self._longest_burst))
+        key, best_us = key_of(setup), self.best_us.get(key_of(setup), math.inf)
+        calls = max(1, min(round(burst_us / max(best_us, 1)), self._longest_burst))
         with self.prepared(setup) as step:
             start = self.machine.now()
-            for number in range(calls):
+            step()
+            host_us = (self.machine.clock() - start) * 1e6  # later calls may wait for earlier ones
+            for number in range(1, calls):
                 try:
                     step()
                 except Stop:  # such as a save at each new best loss
-                    if not number:
-                        raise
                     self._longest_burst = number
                     break
-            else:
-                queued, done = self.machine.clock(), self.machine.now()
-                self.host_shares[key] = (queued - start) / (done - start) if done > start else 0
-                self._last_us[key] = (done - start) * 1e6 / calls
-                return self._last_us[key]
-        return self.time(setup, burst_us)
+            wall_us = (self.machine.now() - start) * 1e6 / calls
+        if calls > self._longest_burst:
+            return self.time(setup, burst_us)
+        self.best_us[key] = min(wall_us, best_us)
+        self.host_shares[key] = min(host_us / max(wall_us, 1), self.host_shares.get(key, 1))
+        return wall_us
 
     @contextmanager
     def prepared(self, setup: Setup) -> Iterator[Callable[[], object]]:
@@ -236,8 +158,10 @@ class Runner:
         """Gives the step as a function of its batch's number, without dropout and without graphs."""
         use_batch = self.settings.use_batch or (lambda _: None)
         with self.prepared(setup) as step, ExitStack() as stack:
-            if any(candidate.is_a_graph for candidate in setup):
+            if _has_a_graph(setup):
                 stack.enter_context(_without_graphs())
+            elif any(candidate.costs_precision for candidate in setup):
+                stack.enter_context(raising_on_the_host())
             if self.skips_dropout:
                 stack.enter_context(without_dropout(self.trials.variables.instances(nn.RNNBase)))
             for context in contexts:
@@ -261,7 +185,7 @@ class Runner:
             with self.prepared(setup) as step:
                 step()
         if all(graphs.outcomes):
-            self.patcher.forget_wrappers([key_of(setup)])
+            self.drop_graphs(setup)
             raise NoGraph(next(iter(graphs.outcomes), "no two of its calls are alike"))
         self._captured.add(key_of(setup))
 
@@ -281,6 +205,12 @@ def _needs_a_scaler(setup: Setup) -> bool:
     return any(candidate.needs_a_scaler for candidate in setup)
 
 
-def _without_graphs() -> Context:
-    """A context in which graphed code runs as written, as it does whenever its operators are watched."""
-    return watching(lambda operator, args, kwargs: operator(*args, **kwargs))
+def _has_a_graph(setup: Setup) -> bool:
+    return any(candidate.is_a_graph for candidate in setup)
+
+
+@contextmanager
+def _without_graphs() -> Iterator[None]:
+    """A context in which graphed code launches its kernels one by one, as it does whenever they are watched."""
+    with raising_on_the_host(), as_in_a_capture():
+        yield

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
@@ -16,13 +16,14 @@ from tcwork.diagnosis.thresholds import WORTH_A_GRAPH, WORTH_A_SWITCH
 from tcwork.tuning import graphs
 from tcwork.tuning.candidates import Candidate, Candidates, code_of
 from tcwork.tuning.judge import Agreement, Judge
+from tcwork.tuning.patching import Key, Setup, key_of
 from tcwork.tuning.report import Suggestion, Trial
-from tcwork.tuning.runner import FINAL_BURST_US, NoGraph, Runner, Setup, key_of
+from tcwork.tuning.runner import FINAL_BURST_US, NoGraph, Runner
 from tcwork.tuning.survey import Survey
 from tcwork.tuning.timing import Race, race
 from tcwork.tuning.training import LossScaler
 
-_FAR_SLOWER = 3  # times the baseline
+_FAR_SLOWER, _FAR_FASTER = 3, 1.4  # times the baseline; one run then settles it
 _FIRST_RUN_SECONDS = 5  # that a first run may take beyond that, to load kernels and choose algorithms
 _MOST_ATTEMPTS = 2
 _MOST_COMPILATIONS = 10  # calls in a row that may compile again, before Dynamo gives up
@@ -30,7 +31,7 @@ _LONG_STEP_US = 25_000
 # A graph is tried if the host is busy for this share of a step, and takes no longer for each operator than a slow
 # host can. Beyond that, it is waiting for the GPU.
 _BUSY_HOST, _SLOWEST_LAUNCH_US, _FEWEST_OPERATORS = 0.5, 200, 10
-_FINAL_ROUNDS, _MOST_FINAL_ROUNDS, _FINAL_SECONDS = 3, 9, 0.8
+_FINAL_ROUNDS, _MOST_FINAL_ROUNDS, _FINAL_SECONDS = 3, 9, 0.5
 COMPILING = "compiling, which can take minutes"
 _OUT_OF_TIME = "Not tried: the time budget was spent. Pass a larger `budget_s`."
 _AFFECTS_OTHER_THREADS = "Not tried: it reaches the whole process, and another thread of yours is using PyTorch."
@@ -54,21 +55,25 @@ class _Attempt(NamedTuple):
     baseline_us: float | None = None
     difference: float | None = None
 
+    @property
+    def gain(self) -> float:
+        return 1 - self.wall_us / self.baseline_us if self.wall_us and self.baseline_us else 0
+
 
 class Search:
     """Tries the changes that keep the precision, then the others. One that did not pay is tried again after one did."""
 
     def __init__(self, runner: Runner, judge: Judge, first: Survey, step_us: float, deadline: float) -> None:
         self.kept: list[Candidate] = []
-        self.survey, self.surveyed = first, list[Candidate]()  # of the step with the changes that were last kept
+        self.survey = first  # with the kept changes to its operators, apart from padding
         self.compile_seconds: float | None = None
         self._runner, self._judge, self._deadline, self._progress = runner, judge, deadline, runner.settings.progress
-        self._optimizers = {runner.name_of(optimizer): optimizer for optimizer in first.optimizers}
+        self._optimizers = {runner.name_of(each): each for each, is_fused in first.optimizers.items() if not is_fused}
         self._step_us = step_us  # with the kept changes
         self._attempts: dict[str, tuple[Candidate, _Attempt]] = {}
         self._tried_with: dict[str, list[Candidate]] = {}
         self._counts: Counter[str] = Counter()
-        self._agreements: dict[tuple[str, ...], Agreement] = {}
+        self._agreements: dict[Key, Agreement] = {}
 
     @property
     def candidates(self) -> Candidates:
@@ -76,7 +81,9 @@ class Search:
         is_host_busy = self._runner.host_shares.get(key_of(self.kept), 0) > _BUSY_HOST
         has_short_kernels = count >= _FEWEST_OPERATORS and self._step_us < _SLOWEST_LAUNCH_US * count
         suits_a_graph = is_host_busy and has_short_kernels and machine.device.type == graphs.DEVICE_TYPE
-        about_the_step = self._runner.own_name, self._optimizers, not self._runner.settings.in_a_loop, suits_a_graph
+        fused = [optimizer for candidate in self.kept for optimizer in candidate.optimizers]
+        optimizers = {name: each for name, each in self._optimizers.items() if each not in fused}
+        about_the_step = self._runner.own_name, optimizers, not self._runner.settings.in_a_loop, suits_a_graph
         return Candidates(self.survey, machine.gpu, machine.device.type, *about_the_step)
 
     @property
@@ -158,8 +165,8 @@ class Search:
         ]
 
     def _is_postponed(self, candidate: Candidate) -> bool:
-        """Whether it is a graph of a long step, which takes too much time and memory to capture for every trial."""
-        return candidate.is_a_graph and self._step_us > _LONG_STEP_US
+        """In a long step, a graph takes too much time and memory for every trial, and an optimizer gains little."""
+        return _changes_only_launches(candidate) and self._step_us > _LONG_STEP_US
 
     def _try_each(self, is_allowed: Callable[[Candidate], bool], *, retries: bool = True) -> None:
         while True:
@@ -180,15 +187,19 @@ class Search:
             self._try([next((each for each in again if is_fused_first and each.id == FUSED_OPTIMIZER.id), waiting[0])])
 
     def _deserves_another_attempt(self, candidate: Candidate) -> bool:
-        if self._outcome(candidate.id) is not Outcome.NO_GAIN or self._counts[candidate.id] >= _MOST_ATTEMPTS:
+        if not 0 < self._counts[candidate.id] < _MOST_ATTEMPTS:
             return False
-        return any(other not in self._tried_with[candidate.id] for other in _compatible(self.kept, [candidate]))
+        since = [other for other in self.kept if other not in self._tried_with[candidate.id]]
+        if candidate.is_a_graph and self._outcome(candidate.id) is Outcome.FAILED:  # 16 bits have other kernels
+            is_graphed = any(other.is_a_graph for other in self.kept)
+            return not is_graphed and any(other.id.startswith("autocast") for other in since)
+        return self._outcome(candidate.id) is Outcome.NO_GAIN and bool(since)
 
     def _outcome(self, id: str) -> Outcome | None:
         return self._attempts[id][1].outcome if id in self._attempts else None
 
     def _try(self, added: list[Candidate]) -> None:
-        setup = [*_compatible(self.kept, added), *added]
+        setup = [*self.kept, *added]
         attempt = self._attempt(setup, added)
         if len(added) == 1 or attempt.outcome is Outcome.KEPT:
             for candidate in added:
@@ -198,12 +209,11 @@ class Search:
                 self._counts[candidate.id] += 1
         if attempt.outcome is not Outcome.KEPT:
             self._runner.drop_graphs(setup)
-        else:
-            for replaced in (candidate for candidate in self.kept if candidate not in setup):
-                self._drop(replaced, f"{added[0].title} is faster.")
-            self.kept, self._step_us = setup, attempt.wall_us or self._step_us
-            is_alike = len(added) == 1 and added[0].is_a_graph and added[0].id != CUDA_GRAPH.id  # in its operators
-            self.survey, self.surveyed = self.survey if is_alike else self._runner.survey(setup), setup
+            return
+        self.kept, self._step_us = setup, attempt.wall_us or self._step_us
+        surveyed = [each for each in setup if not (_changes_only_launches(each) or each.padded)]
+        if any(candidate in surveyed for candidate in added):
+            self.survey = self._runner.survey(surveyed)
 
     def _attempt(self, setup: Setup, added: list[Candidate]) -> _Attempt:
         if added[0].obstacle:
@@ -216,39 +226,44 @@ class Search:
             return _Attempt(Outcome.NOT_TRIED, _OUT_OF_TIME)
         self._progress("trying " + " and ".join(candidate.title for candidate in added))
         attempt = self._check_and_race(setup, _FIRST_RUN_SECONDS + 4 * _FAR_SLOWER * self._step_us / 1e6)
-        is_slight = (attempt.wall_us or 0) > (1 - WORTH_A_GRAPH) * (attempt.baseline_us or 0)
-        if added[0].is_a_graph and attempt.outcome is Outcome.KEPT and is_slight:
+        if added[0].is_a_graph and attempt.outcome is Outcome.KEPT and attempt.gain < WORTH_A_GRAPH:
             return attempt._replace(outcome=Outcome.NO_GAIN, reason="It gains too little for the memory that it takes.")
         return attempt
 
     def _check_and_race(self, setup: Setup, first_run_seconds: float) -> _Attempt:
         try:
-            if any(candidate.costs_precision for candidate in setup):
-                self._runner.try_safely(setup)
-            wall_us = self._runner.time(setup, burst_us=0)
-            if wall_us / 1e6 <= first_run_seconds:
-                wall_us = self._runner.time(setup, burst_us=0) if wall_us > _FAR_SLOWER * self._step_us else 0
-            if wall_us > _FAR_SLOWER * self._step_us + 1000:
-                reason = f"Given up: it took {wall_us / self._step_us:,.0f} times as long."
-                return _Attempt(Outcome.FAILED, reason, wall_us, self._step_us)
-            difference, complaint, _ = self._agreement(setup)
-            if complaint:
-                return _Attempt(Outcome.WRONG, complaint, self._runner.time(setup), self._step_us, difference)
-            times = self._race(self.kept, setup)
+            return self._measure(setup, first_run_seconds)
         except NoGraph as obstacle:
             return _Attempt(Outcome.FAILED, f"A graph cannot hold the call: {obstacle}.")
         except Exception as error:
             self._runner.machine.now()  # raises if the CUDA context is lost, which ends the search
             said = str(error).strip().partition("\n")[0][:200]
             return _Attempt(Outcome.FAILED, f"The step raised {type(error).__name__}: {said}")
-        outcome, reason = (Outcome.KEPT, "") if times.is_won else (Outcome.NO_GAIN, _why_lost(times))
-        return _Attempt(outcome, reason, times.trial_us, times.baseline_us, difference)
+
+    def _measure(self, setup: Setup, first_run_seconds: float) -> _Attempt:
+        runner, start = self._runner, self._now()
+        outputs = runner.outputs(setup)  # first, since this call is kept from tripping a device-side assert
+        wall_us, too_slow_us = (self._now() - start) * 1e6, _FAR_SLOWER * self._step_us + 1000
+        if wall_us / 1e6 <= first_run_seconds and (wall_us := runner.time(setup)) > too_slow_us:
+            wall_us = runner.time(setup)
+        if wall_us > too_slow_us:
+            reason = f"Given up: it took {wall_us / self._step_us:,.0f} times as long."
+            return _Attempt(Outcome.FAILED, reason, wall_us, self._step_us)
+        difference, complaint, _ = self._agreements[key_of(setup)] = self._judge.compare(setup, outputs)
+        if complaint or wall_us * _FAR_FASTER < runner.best_us[key_of(self.kept)]:
+            times = Race([self._step_us], [runner.time(setup)])
+        elif not (times := self._race(self.kept, setup)).is_won:
+            return _Attempt(Outcome.NO_GAIN, _why_lost(times), times.trial_us, times.baseline_us, difference)
+        complaint = complaint or self._judge.check_replay(setup)
+        outcome = Outcome.WRONG if complaint else Outcome.KEPT
+        return _Attempt(outcome, complaint, times.trial_us, times.baseline_us, difference)
 
     def _try_together(self) -> None:
         """Tries all that gained nothing alone: autocast may not pay in NCHW, nor channels_last in fp32."""
         idle = [candidate for candidate in self.candidates if self._outcome(candidate.id) is Outcome.NO_GAIN]
-        idle = [candidate for candidate in idle if candidate.exclusive_group != "sdpa"]
-        if len(idle) > 1 and any(candidate.costs_precision for candidate in idle):
+        if any(candidate.id.startswith("autocast") for candidate in self.kept):
+            idle = [candidate for candidate in idle if not candidate.costs_precision]
+        if len(idle) > 1:
             self._try(idle)
 
     def _prune(self) -> None:
@@ -256,12 +271,14 @@ class Search:
         is_last_proven = bool(self.kept) and self._tried_with[self.kept[-1].id] == self.kept[:-1]
         for candidate in self.kept[:-1] if is_last_proven else self.kept:
             without = [other for other in self.kept if other is not candidate]
-            if without and not self._is_out_of_time(runs=8):
+            # What keeps the precision and has won by itself does no harm, even if it gains less by now.
+            is_doubtful = candidate.costs_precision or candidate.is_a_graph or not is_last_proven
+            if without and is_doubtful and not self._is_out_of_time(runs=8):
                 self._progress(f"checking that {candidate.title} is still needed")
                 with suppress(Exception):  # the others need it, then
-                    if any(other.costs_precision for other in without):
-                        self._runner.try_safely(without)
-                    if not self._race(without, self.kept).is_won and not self._agreement(without).complaint:
+                    is_right = not self._agreement(without).complaint
+                    is_needed = not is_right or self._race(without, self.kept).is_won
+                    if not (is_needed or self._judge.check_replay(without)):
                         self._drop(candidate, "It adds nothing to the changes that were kept.")
                         self.kept, without = without, self.kept
                 self._runner.drop_graphs(without)
@@ -269,26 +286,29 @@ class Search:
     def _try_compiling(self) -> None:
         """Tries each way to compile, in place of a graph of the model. A graph of the whole step can hold one."""
         self._deadline, self.compile_seconds = math.inf, 0  # the user asked for this wait
-        base = [candidate for candidate in self.kept if not candidate.is_a_graph or candidate.id == CUDA_GRAPH.id]
-        is_graphed = any(candidate.is_a_graph for candidate in self.kept)
-        for candidate in list(self.candidates.compiled())[: 1 if is_graphed else None]:
-            setup = [*base, candidate]
+        base = [candidate for candidate in self.kept if not candidate.is_a_graph]
+        graph = [candidate for candidate in self.kept if candidate.id == CUDA_GRAPH.id]
+        for candidate in list(self.candidates.compiled())[: None if base == self.kept else 1]:
+            plain = [*base, candidate]
             self._progress(COMPILING)
             start = self._now()
             with suppress(Exception):  # the trial meets the same error, and reports it
                 for _ in range(_MOST_COMPILATIONS):
-                    wall_us = self._runner.time([each for each in setup if not each.is_a_graph], burst_us=0)
-                    if wall_us < max(_FAR_SLOWER * self._step_us, _LONG_STEP_US):
+                    if self._runner.time(plain, burst_us=0) < max(_FAR_SLOWER * self._step_us, _LONG_STEP_US):
                         break
-                self.compile_seconds += self._now() - start
-                self._agreement(setup)
+                self._runner.outputs(plain)
+            self.compile_seconds += self._now() - start
             self._progress(f"trying {candidate.title}")
-            attempt = self._check_and_race(setup, math.inf)
+            attempt = self._check_and_race(setup := [*graph, *plain], math.inf)
+            if attempt.outcome is Outcome.NO_GAIN and attempt.gain >= WORTH_A_SWITCH:
+                attempt = attempt._replace(outcome=Outcome.KEPT, reason="")  # the user asked for it
             self._attempts[candidate.id] = candidate, attempt
             if attempt.outcome is Outcome.KEPT:
                 for replaced in (each for each in self.kept if each not in setup):
                     self._drop(replaced, f"{candidate.title} is faster.")
                 self.kept, self._step_us = setup, attempt.wall_us or self._step_us
+        if not any(candidate.hides_modules for candidate in self.kept):  # else they would be compiled anew
+            self._try_each(_changes_only_launches)
 
     def _race(self, baseline: Setup, trial: Setup) -> Race:
         def is_over(times: Race) -> bool:
@@ -297,13 +317,9 @@ class Search:
         return race(lambda: self._runner.time(baseline), lambda: self._runner.time(trial), is_over)
 
     def _agreement(self, setup: Setup) -> Agreement:
-        key = key_of(setup)
-        if key not in self._agreements:
-            agreement = self._judge.compare(setup)
-            if not agreement.complaint and any(candidate.is_a_graph for candidate in setup):
-                agreement = agreement._replace(complaint=self._judge.check_replay(setup))
-            self._agreements[key] = agreement
-        return self._agreements[key]
+        if key_of(setup) not in self._agreements:
+            self._agreements[key_of(setup)] = self._judge.compare(setup, self._runner.outputs(setup))
+        return self._agreements[key_of(setup)]
 
     def _drop(self, candidate: Candidate, reason: str) -> None:
         attempt = self._attempts[candidate.id][1]
@@ -318,9 +334,8 @@ class Search:
         return self._runner.machine.now()
 
 
-def _compatible(kept: Iterable[Candidate], added: list[Candidate]) -> list[Candidate]:
-    taken = {candidate.exclusive_group for candidate in added if candidate.exclusive_group}
-    return [candidate for candidate in kept if candidate.exclusive_group not in taken]
+def _changes_only_launches(candidate: Candidate) -> bool:
+    return candidate.is_a_graph or candidate.id == FUSED_OPTIMIZER.id
 
 
 def _why_lost(times: Race) -> str:

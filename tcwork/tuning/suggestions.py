@@ -45,7 +45,7 @@ def replayed_changes(
 
     `survey` is of the step without the padding that was kept, since the right size takes its place.
     """
-    for line, calls in _calls_by_line(survey, machine.gpu).items():
+    for calls in _calls_by_edit(survey, machine.gpu):
         saved_us = 0.0
         try:
             for call in calls:  # a repeated one is timed only once
@@ -67,10 +67,12 @@ def replayed_changes(
             saved_us = max(min(saved_us - sum(gains), step_us - host_us), 0)
         where = describe_places(call.seen.place for call in calls)
         title = f"{finding.title}. {finding.detail}"
-        yield Suggestion(finding.id, title, line, where, min(saved_us, step_us), method, change.cost)
+        lines = "\n".join(dict.fromkeys(call.change.line for call in calls))
+        yield Suggestion(finding.id, title, lines, where, min(saved_us, step_us), method, change.cost)
 
 
-def _calls_by_line(survey: Survey, gpu: Device) -> dict[str, list[_Call]]:
+def _calls_by_edit(survey: Survey, gpu: Device) -> list[list[_Call]]:
+    """The calls that each edit concerns. Layers with the same odd size are one edit, since they must fit together."""
     matrix_calls, replaced = [], set()
     calls = [seen.call for seen in survey.log]
     for members, facts in written_out_attention(calls):
@@ -81,11 +83,12 @@ def _calls_by_line(survey: Survey, gpu: Device) -> dict[str, list[_Call]]:
             matrix_calls.append(MatrixCall(seen, "attention", summary))
     matrix_calls += [call for call in survey.matrix_calls if call.seen.call not in replaced]
 
-    by_line = defaultdict(list)
+    by_edit = defaultdict(list)
     for seen, kind, summary in matrix_calls:
         if workload := summary.workload:
             for finding in diagnose(observe_call(kind, summary, known_device=gpu)):
                 for change in finding.changes[:1]:
                     if is_replayed(change, kind, workload):
-                        by_line[change.line].append(_Call(finding, change, workload, seen))
-    return by_line
+                        odd = frozenset(size for size in seen.place.features if size % 8)
+                        by_edit[finding.id, odd or change.line].append(_Call(finding, change, workload, seen))
+    return list(by_edit.values())

@@ -129,7 +129,9 @@ def survey(step: Callable[[], object], callers: Callers, device_type: str, *, ch
             patches.enter_context(diverted(torch.autograd, "grad", noted_derivative))
         observer.run(step)
     log = [seen for seen in observer.log if seen.device_type == device_type]
-    observed = observer.saw_autocast, observer.waits, observer.first_non_finite
+    # In a graph, Hugging Face builds its masks without a wait.
+    waits = [place for place in observer.waits if not place.source.startswith("masking_utils.py")]
+    observed = observer.saw_autocast, waits, observer.first_non_finite
     return Survey(log, attention, callers, *observed, optimizers, bool(derivatives))
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from statistics import median
+from statistics import fmean, median, stdev
 
 import torch
 
@@ -17,9 +17,6 @@ from tcwork.model.measurement import Device
 from tcwork.sources.choice import Source
 from tcwork.sources.live import TimingOnly
 
-_MARGIN = 1.01  # a run beats another only by more than this
-_CLEAR_LEAD = 1.15  # between the slowest of ours and the fastest of theirs, which ends a race after three rounds
-_SIGMAS = 3  # of the Mann-Whitney statistic: one false gain in a thousand
 _MOST_ROUNDS = 12
 
 
@@ -60,12 +57,12 @@ class Race:
 
     @property
     def is_won(self) -> bool:
-        rounds = len(self.trial)
-        if rounds >= 3 and max(self.trial) * _CLEAR_LEAD < min(self.baseline):
-            return True
-        wins = sum(ours * _MARGIN < theirs for ours in self.trial for theirs in self.baseline)
-        spread = math.sqrt(rounds**2 * (2 * rounds + 1) / 12)
-        return self.gain >= WORTH_A_SWITCH and wins - rounds**2 / 2 >= _SIGMAS * spread
+        """Whether the gain passes a paired t-test, at about one false gain in 300."""
+        gains = [math.log(theirs / ours) for ours, theirs in zip(self.trial, self.baseline, strict=True)]
+        if len(gains) < 3 or self.gain < WORTH_A_SWITCH:
+            return False
+        critical = 3 + 36 / (len(gains) - 1) ** 2  # close to Student's quantile
+        return fmean(gains) * math.sqrt(len(gains)) > critical * stdev(gains)
 
     @property
     def is_hopeless(self) -> bool:

@@ -23,14 +23,14 @@ from tcwork.profiles.notes import Notes
 from tcwork.tuning import Settings
 from tcwork.tuning.candidates import code_of
 from tcwork.tuning.judge import Judge
+from tcwork.tuning.patching import key_of
 from tcwork.tuning.report import Suggestion, Tuning
-from tcwork.tuning.runner import Runner, key_of
+from tcwork.tuning.runner import Runner
 from tcwork.tuning.search import Search
 from tcwork.tuning.suggestions import replayed_changes
 from tcwork.tuning.survey import Survey
 from tcwork.tuning.timing import Machine
 
-_RUNS_FOR_SUGGESTIONS = 2
 _OPERATOR_US = 40  # the most that launching one takes; a slower host is waiting for a full queue
 _AUDIT_IT = "`tc.audit(step)` works on the step as it is."
 _ACCUMULATES = (
@@ -99,7 +99,7 @@ def _tune(runner: Runner, settings: Settings, deadline: float) -> Tuning:
     survey = runner.survey(())
     runner.skips_dropout = survey.has_dropout
     judge = Judge(runner, survey)
-    step_us = min(runner.time(()) for _ in range(2))
+    step_us = runner.time(())
     problem = _problem(runner, survey, judge)
     # Other state, such as a position in a KV cache, might not bear many calls in a row.
     if not problem and (survey.has_backward or not runner.trials.tensors.written):
@@ -142,7 +142,6 @@ def _tune(runner: Runner, settings: Settings, deadline: float) -> Tuning:
         return tuning
     settings.progress("replaying changes to the model")
     deadline += search.compile_seconds or 0
-    deadline -= _RUNS_FOR_SUGGESTIONS * tuning.after_us / 1e6
     if machine.now() < deadline:
         with suppress(Stop):  # the search is finished, and must not be lost
             tuning.suggestions.extend(_suggestions(runner, search, tuning, lambda: machine.now() < deadline))
@@ -202,15 +201,13 @@ def _builds_weights(survey: Survey) -> bool:
 
 
 def _suggestions(runner: Runner, search: Search, tuning: Tuning, has_time: Callable[[], bool]) -> list[Suggestion]:
-    unpadded, step_us = [candidate for candidate in search.kept if not candidate.padded], tuning.after_us
-    survey = search.survey if unpadded == search.surveyed else runner.survey(unpadded)
     padding_gains = {
         candidate.padded: (change.baseline_us or 0) - (change.wall_us or 0)
         for candidate, change in zip(search.kept, tuning.changes, strict=True)
     }
     host_share = runner.host_shares[key_of(search.kept)]
-    host_us = host_share * step_us
-    found = list(replayed_changes(survey, runner.machine, padding_gains, step_us, host_us, has_time))
+    step_us, host_us = tuning.after_us, host_share * tuning.after_us
+    found = list(replayed_changes(search.survey, runner.machine, padding_gains, step_us, host_us, has_time))
     if may_be_host_bound(host_share):
         found = [replace(each, method=f"{each.method} {_HOST_MAY_LIMIT}") for each in found]
     return sorted(found, key=lambda suggestion: -suggestion.saved_us)

@@ -65,7 +65,7 @@ def charge(model, clock, **milliseconds):
 
     def hook(layer, _inputs, output):
         ways = {
-            "padded": type(layer).__name__ == "PaddedLinear",
+            "padded": hasattr(layer, "uses_padding"),
             "bf16": output.dtype == torch.bfloat16,
             "fp16": output.dtype == torch.float16,
             "channels_last": output.dim() == 4 and not output.is_contiguous(),
@@ -111,7 +111,7 @@ def _capture(function, _stream):
                 kept.copy_(new)
 
     torch.clear_autocast_cache()
-    with watching(record):
+    with watching(record), graph_capture.as_in_a_capture():
         output = function()
     torch.clear_autocast_cache()
     for tensor, old in reversed(overwritten):  # a capture runs no kernel

@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import io
 import pickle
 import weakref
 from types import MethodType
@@ -14,9 +15,10 @@ try:
     import torch.nn.functional as F
     from torch import nn
 
+    from tcwork.diagnosis.switches import CHANNELS_LAST, WRAP_FORWARD
     from tcwork.tuning import graphs, pasted
     from tcwork.tuning.graphs import graphed
-    from tests.support.tuning import Clock, assert_alike, charge, tune
+    from tests.support.tuning import Clock, assert_alike, charge, ids, tune
 except ImportError:
     pass  # the mark skips these tests, with the reason
 
@@ -140,7 +142,7 @@ def test_two_models_that_take_turns_are_not_captured_over_and_over(device):
 
 def definitions():
     names = {"torch": torch, "functools": functools, "__name__": __name__}
-    exec(pasted.WRAP_FORWARD + pasted.AUTOCAST.format(name="bf16", dtype="bfloat16", device="cpu"), names)
+    exec(WRAP_FORWARD + pasted.AUTOCAST.format(name="bf16", dtype="bfloat16", device="cpu"), names)
     return names
 
 
@@ -187,6 +189,45 @@ def test_a_wrapped_model_is_exported_as_the_plain_one(build):
         saved = pickle.dumps(model)
         assert b"tcwork" not in saved
         assert type(pickle.loads(saved)) is nn.Sequential
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_padded_model_in_channels_last_is_saved_whole_copied_scripted_and_compiled():
+    clock, x = Clock(), torch.randn(4, 8, 6, 6)
+    layers = nn.Conv2d(8, 8, 3), nn.Flatten(2), nn.Conv1d(8, 8, 1), nn.Flatten(), nn.Linear(128, 30)
+    model = charge(
+        nn.Sequential(*layers), clock, plain=20, channels_last=12, bf16=8, bf16_and_channels_last=4, padded=2
+    )
+    tuning = tune(torch.no_grad()(lambda: model(x)), clock)
+    assert {"channels-last", "autocast-bf16", "pad-30"} <= set(ids(tuning.changes))
+    for layer in layers:
+        layer._forward_hooks.clear()
+    expected, kinds = model(x), list(map(type, model.modules()))
+    exec(tuning.code + "\n" + CHANNELS_LAST[1].change(model="model").line, {"torch": torch, "model": model})
+    assert list(map(type, model.modules())) == kinds
+
+    torch.save({"model": model}, saved := io.BytesIO())
+    with torch.serialization.safe_globals(kinds):  # so it may name nothing else
+        loaded = torch.load(io.BytesIO(saved.getvalue()), weights_only=True)["model"]
+    for twin in (loaded, copy.deepcopy(model), torch.compile(model, backend="eager", fullgraph=True)):
+        assert torch.equal(twin(x), model(x))
+    assert not model[0](x).is_contiguous()
+    assert nn.Conv2d(8, 8, 3)(x).is_contiguous()
+    assert torch.equal(torch.jit.script(model)(x), expected)
+
+
+def test_a_compiled_model_under_graphed_trains_as_it_is(device):
+    def train(uses_graphs):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, 8)).to(device)
+        forward = torch.compile(lambda x: model(x).sin(), backend="aot_eager")
+        layer = type("Compiled", (nn.ModuleList,), {"forward": lambda _, x: forward(x)})([model])
+        run = graphed(layer.forward, model=layer) if uses_graphs else layer
+        for x in torch.randn(8, 4, 8, device=device):
+            run(x).sum().backward()
+        return [weight.grad for weight in model.parameters()]
+
+    assert_alike(train, [], at_least=0)
 
 
 @pytest.mark.parametrize("bind", [MethodType, functools.partial])

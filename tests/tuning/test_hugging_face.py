@@ -10,11 +10,12 @@ try:
     from transformers import AutoConfig, AutoModelForCausalLM, WhisperConfig, WhisperModel
 
     from tcwork.diagnosis.switches import CHANNELS_LAST
-    from tests.support.tuning import Clock, fake_graphs, ids, tune
+    from tcwork.tuning.graphs import graphed
+    from tests.support.tuning import Clock, assert_alike, fake_graphs, ids, tune
 except ImportError:
     pass  # the mark skips these tests, with the reason
 
-pytestmark = pytest.mark.hugging_face
+pytestmark = [pytest.mark.hugging_face, pytest.mark.usefixtures("seed_and_flags")]
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "num_attention_heads": 4}
 
 
@@ -88,6 +89,19 @@ def test_a_kv_cache_is_put_back():
         cache = llm(tokens, use_cache=True).past_key_values
         tuning = tune(lambda: (clock.spend(20), llm(tokens[:, :1], past_key_values=cache).logits)[1], clock)
     assert (tuning.problem, cache.get_seq_length()) == (None, 21)
+
+
+def test_a_graph_holds_the_mask_code_and_follows_new_padding(device, replays):
+    def predict(uses_graphs):
+        llm, results = language_model().float().to(device), []
+        step = torch.no_grad()(lambda tokens, mask: llm(tokens, attention_mask=mask).logits[:, -1])
+        run = graphed(step) if uses_graphs else step
+        for padding in (0, 0, 0, 0, 0, 0, 3, 5):
+            mask = (torch.arange(8, device=device) >= padding).long().repeat(2, 1)
+            results.append(run(torch.randint(512, (2, 8)).to(device), mask))
+        return results
+
+    assert_alike(predict, replays, at_least=3)
 
 
 def test_attention_with_a_soft_cap_is_left_as_it_is():

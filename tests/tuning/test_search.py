@@ -145,7 +145,7 @@ def test_a_named_layer_is_padded_and_the_right_size_is_suggested():
     x = torch.randn(256, 512).bfloat16()
     tuning = tune(lambda: net["head"](x), clock)
     assert (ids(tuning.changes), tuning.same_precision_us) == (["pad-1001"], pytest.approx(16e3))
-    assert tuning.code.endswith("net.head.__class__ = PaddedLinear")
+    assert tuning.code.endswith('wrap_forward(net.head, "uses_padding", with_padding)')
     (suggestion,) = tuning.suggestions
     assert suggestion.line.startswith("layer = nn.Linear(512, 1008)")
     assert (suggestion.saved_us, suggestion.where[:5]) == (0, "head,")  # on the CPU, the host never waits
