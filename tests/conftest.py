@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import sys
 from functools import cache
 from types import SimpleNamespace
 
@@ -69,6 +70,14 @@ def pytest_runtest_makereport(item):
     if report.skipped and not may_lack_a_gpu and any(item.get_closest_marker(need) for need in REQUIRED):
         report.outcome, report.longrepr = "failed", f"This test may not skip here: {report.longrepr}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def _plain_layers(monkeypatch):
+    """Takes out what pasted lines put into PyTorch's classes."""
+    if nn := sys.modules.get("torch.nn"):
+        for kind in (nn.Sequential, nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d):
+            monkeypatch.setattr(kind, "forward", kind.forward)
 
 
 @pytest.fixture(autouse=True)

@@ -76,7 +76,8 @@ class Candidates:
     gpu: Device
     device_type: str
     step_name: str  # empty for a lambda
-    optimizers: Mapping[str, torch.optim.Optimizer]  # those that are not fused, by the user's expression for each
+    optimizers: Mapping[str, torch.optim.Optimizer]  # by the user's expression for each
+    unfused: Sequence[str]  # of these
     wraps_the_step: bool  # whether a line can, which it cannot for the body of a loop
     suits_a_graph: bool
 
@@ -97,13 +98,28 @@ class Candidates:
             yield self._wrapping("compile", "torch.compile", "torch.compile", "")
         if self.wraps_the_step:
             id, step = "compile-step" if self._wraps_modules() else "compile", self.step_name or "step"
-            yield Candidate(id, "torch.compile of the step", f"{step} = torch.compile({step})", hides_modules=True)
+            # torch.compile would move the step counts to the GPU by itself, and compile again after each undo.
+            names = [name for name, each in self.optimizers.items() if "capturable" in each.defaults]
+            options = dict.fromkeys(names if self.device_type == "cuda" else (), "capturable")
+            candidate = Candidate(
+                id, "torch.compile of the step", f"{step} = torch.compile({step})", hides_modules=True
+            )
+            yield self._with_options(candidate, options)
 
     def _fused_optimizers(self) -> Iterator[Candidate]:
-        if fusable := {name: each for name, each in self.optimizers.items() if _can_be_fused(each, self.device_type)}:
-            lines = "\n".join(FUSED_OPTIMIZER.statements.format(model=name) for name in fusable)
-            described = FUSED_OPTIMIZER.id, FUSED_OPTIMIZER.title, lines, "; ".join(fusable)
-            yield Candidate(*described, FUSED_OPTIMIZER.definitions, optimizers=tuple(fusable.values()))
+        if names := [name for name in self.unfused if _can_be_fused(self.optimizers[name], self.device_type)]:
+            candidate = Candidate(FUSED_OPTIMIZER.id, FUSED_OPTIMIZER.title, "", "; ".join(names))
+            yield self._with_options(candidate, dict.fromkeys(names, "fused"))
+
+    def _with_options(self, candidate: Candidate, options: Mapping[str, str]) -> Candidate:
+        """Puts lines in front of it that switch on an option of each of these optimizers."""
+        lines = [f"set_options({name}, {option}=True)" for name, option in options.items()]
+        return replace(
+            candidate,
+            statements="\n".join([*lines, candidate.statements]).strip(),
+            definitions=(*candidate.definitions, *(FUSED_OPTIMIZER.definitions if lines else ())),
+            optimizers=tuple(self.optimizers[name] for name in options),
+        )
 
     def _graphs(self) -> Iterator[Candidate]:
         if not self.suits_a_graph:
@@ -125,21 +141,14 @@ class Candidates:
         yield graph
 
     def _graphed_step(self) -> Candidate:
-        lines, obstacle = [], ""
-        for name, optimizer in self.optimizers.items():
-            option = "fused" if _can_be_fused(optimizer, self.device_type) else "capturable"
-            lines.append(f"set_options({name}, {option}=True)")
-            if option == "capturable" and type(optimizer) not in _CAPTURABLE:
-                obstacle = f"A graph cannot hold the step of {type(optimizer).__name__}."
-        return Candidate(
-            CUDA_GRAPH.id,
-            CUDA_GRAPH.title,
-            "\n".join([*lines, CUDA_GRAPH.statements.format(model=self.step_name or "step")]),
-            definitions=(CUDA_GRAPH.definition, *(FUSED_OPTIMIZER.definitions if lines else ())),
-            optimizers=tuple(self.optimizers.values()),
-            is_a_graph=True,
-            obstacle=describe_waits(self.survey.waiting_lines) if self.survey.waits else obstacle,
-        )
+        options, obstacle = {}, describe_waits(self.survey.waiting_lines) if self.survey.waits else ""
+        for name, optimizer in ((name, self.optimizers[name]) for name in self.unfused):
+            options[name] = "fused" if _can_be_fused(optimizer, self.device_type) else "capturable"
+            if options[name] == "capturable" and type(optimizer) not in _CAPTURABLE:
+                obstacle = obstacle or f"A graph cannot hold the step of {type(optimizer).__name__}."
+        line = CUDA_GRAPH.statements.format(model=self.step_name or "step")
+        graph = Candidate(CUDA_GRAPH.id, CUDA_GRAPH.title, line, "", CUDA_GRAPH.definitions, obstacle=obstacle)
+        return self._with_options(replace(graph, is_a_graph=True), options)
 
     def _implementations(self) -> Iterator[Candidate]:
         """The faster kernels that Hugging Face's and timm's models have a switch for."""

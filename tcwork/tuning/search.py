@@ -68,7 +68,8 @@ class Search:
         self.survey = first  # with the kept changes to its operators, apart from padding
         self.compile_seconds: float | None = None
         self._runner, self._judge, self._deadline, self._progress = runner, judge, deadline, runner.settings.progress
-        self._optimizers = {runner.name_of(each): each for each, is_fused in first.optimizers.items() if not is_fused}
+        self._optimizers = {runner.name_of(optimizer): optimizer for optimizer in first.optimizers}
+        self._fused = [optimizer for optimizer, is_fused in first.optimizers.items() if is_fused]
         self._step_us = step_us  # with the kept changes
         self._attempts: dict[str, tuple[Candidate, _Attempt]] = {}
         self._tried_with: dict[str, list[Candidate]] = {}
@@ -81,9 +82,9 @@ class Search:
         is_host_busy = self._runner.host_shares.get(key_of(self.kept), 0) > _BUSY_HOST
         has_short_kernels = count >= _FEWEST_OPERATORS and self._step_us < _SLOWEST_LAUNCH_US * count
         suits_a_graph = is_host_busy and has_short_kernels and machine.device.type == graphs.DEVICE_TYPE
-        fused = [optimizer for candidate in self.kept for optimizer in candidate.optimizers]
-        optimizers = {name: each for name, each in self._optimizers.items() if each not in fused}
-        about_the_step = self._runner.own_name, optimizers, not self._runner.settings.in_a_loop, suits_a_graph
+        fused = [*self._fused, *(optimizer for candidate in self.kept for optimizer in candidate.optimizers)]
+        optimizers = self._optimizers, [name for name, optimizer in self._optimizers.items() if optimizer not in fused]
+        about_the_step = self._runner.own_name, *optimizers, not self._runner.settings.in_a_loop, suits_a_graph
         return Candidates(self.survey, machine.gpu, machine.device.type, *about_the_step)
 
     @property
@@ -145,14 +146,15 @@ class Search:
         agreements = [self._agreement(setup) for setup in setups[1:]]
         times: list[list[float]] = [[] for _ in setups]
         start = self._now()
-        for number in range(_MOST_FINAL_ROUNDS):
-            is_late = self._now() - start > _FINAL_SECONDS or self._now() > self._deadline
-            if number >= _FINAL_ROUNDS and is_late:
-                break
+        for number in range(1, _MOST_FINAL_ROUNDS + 1):
             for setup, samples in zip(setups, times, strict=True):
                 samples.append(self._runner.time(setup, FINAL_BURST_US))
-        medians = [median(samples) for samples in times]
-        if self.kept and medians[-1] > (1 - WORTH_A_SWITCH / 2) * medians[0]:
+            medians = [median(samples) for samples in times]
+            is_lost = bool(self.kept) and medians[-1] > (1 - WORTH_A_SWITCH / 2) * medians[0]
+            is_done = self._now() - start > _FINAL_SECONDS and not is_lost
+            if number >= _FINAL_ROUNDS and (is_done or self._now() > self._deadline):
+                break
+        if is_lost:
             for candidate in self.kept:
                 reason = "The gain did not show again in the final timing."
                 self._attempts[candidate.id] = candidate, _Attempt(Outcome.NO_GAIN, reason, medians[-1], medians[0])

@@ -16,7 +16,7 @@ try:
 
     from tcwork.auditing.capture.callers import Callers
     from tcwork.cuda.flags import keeping_flags
-    from tcwork.tuning.suggestions import _calls_by_line
+    from tcwork.tuning.suggestions import _calls_by_edit
     from tcwork.tuning.survey import survey
     from tests.support.scripts import script, use
     from tests.support.tuning import H100, charge, tune
@@ -89,8 +89,8 @@ def test_the_fused_call_computes_what_the_written_one_does(written):
     names = dict(zip("qkv", torch.randn(3, 2, 4, 16, 64), strict=True))
     names |= {"torch": torch, "F": F, "keep": torch.ones(16, 16).tril(), "bias": torch.randn(16, 16)}
     names["self"] = SimpleNamespace(training=False)
-    (line,) = _calls_by_line(survey(lambda: eval(written, names), Callers(), "cpu", checks_values=False), H100)
-    exec(line, names)
+    (calls,) = _calls_by_edit(survey(lambda: eval(written, names), Callers(), "cpu", checks_values=False), H100)
+    exec(calls[0].change.line, names)
     torch.testing.assert_close(names["out"], eval(written, names), atol=1e-4, rtol=1e-4)
 
 
@@ -136,17 +136,13 @@ def test_the_lines_follow_the_model_into_replicas_copies_and_pickles_and_no_othe
     torch.save(model, saved)
     replica = model._replicate_for_data_parallel()
     replica._modules = copy.deepcopy(model._modules)  # as `replicate` gives it layers of its own
-    twins, loaded = [replica, copy.deepcopy(model)], torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
-    if type(loaded) is torch.nn.Sequential:  # as any script can load it, and so without autocast
-        torch.testing.assert_close(loaded(x), plain)
-    else:
-        twins.append(loaded)
+    twins = [replica, copy.deepcopy(model), torch.load(io.BytesIO(saved.getvalue()), weights_only=False)]
     for weight in model.parameters():
         weight.data.zero_()
     assert all(torch.equal(twin(x), expected) for twin in twins)
-    assert [kind.forward.__globals__["__name__"][:5] for kind in (torch.nn.Sequential, torch.nn.Linear)] == [
-        "torch"
-    ] * 2
+    unmarked = torch.nn.Conv2d(8, 8, 3)
+    (seen,) = survey(lambda: unmarked(x), Callers(), "cpu", checks_values=False).log
+    assert seen.place.source.startswith("test_safe_advice.py")
 
 
 @pytest.mark.hugging_face

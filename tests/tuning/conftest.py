@@ -2,14 +2,11 @@ import pytest
 
 
 @pytest.fixture
-def seed_and_flags(monkeypatch):
-    """Also takes out what pasted lines put into PyTorch's classes."""
+def seed_and_flags():
     import torch
 
     from tcwork.cuda.flags import keeping_flags, reset_flags
 
-    for kind in (torch.nn.Sequential, torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d):
-        monkeypatch.setattr(kind, "forward", kind.forward)
     torch.manual_seed(0)
     with keeping_flags():
         reset_flags()

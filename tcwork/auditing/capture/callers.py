@@ -180,7 +180,8 @@ def _stack() -> Iterator[FrameType]:
 
 
 def _is_a_caller(frame: FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith(_NOT_CALLERS)
+    # The second is a wrapper that pasted lines have put into one of PyTorch's classes.
+    return not (frame.f_code.co_filename.startswith(_NOT_CALLERS) or module_of(frame).startswith("torch.nn."))
 
 
 def source_line(file: str, line: int) -> str:

@@ -29,7 +29,7 @@ from tcwork.tuning.graphs import WARM_UP_CALLS
 from tcwork.tuning.report import Tuning
 from tcwork.tuning.search import COMPILING
 
-_ROUNDS, _CALLS, _SIDE_BY_SIDE = 5, 3, 6
+_ROUNDS, _ROUND_SECONDS, _MOST_CALLS, _SIDE_BY_SIDE = 5, 0.06, 50, 6
 _TRAPS = ("channels-last", "autocast", "tf32")
 _LEAST_SHARE, _PROMISED_WITHIN, _MOST_SECONDS = 0.85, 0.15, 10
 
@@ -46,9 +46,12 @@ def _seconds(step: Step, calls: int = 1) -> float:
 
 
 def wall_ms(steps: Sequence[Step]) -> list[float]:
-    """The median time of each step. They take turns, a few calls at a time, after two rounds of warm-up."""
-    rounds = [[_seconds(step, _CALLS) for step in steps] for _ in range(2 + _ROUNDS)]
-    return [1e3 * median(samples) for samples in zip(*rounds[2:], strict=True)]
+    """The median time of each step. They take turns, and a short one runs many times in a row, as in a loop."""
+    for step in steps:
+        _seconds(step, WARM_UP_CALLS)
+    calls = [min(math.ceil(_ROUND_SECONDS / _seconds(step)), _MOST_CALLS) for step in steps]
+    rounds = [list(map(_seconds, steps, calls)) for _ in range(_ROUNDS)]
+    return [1e3 * median(samples) for samples in zip(*rounds, strict=True)]
 
 
 def _variables_of(step: Callable[..., object]) -> dict[str, Any]:
