@@ -28,15 +28,16 @@ from tcwork.kinds.plan import around_presets, every_size, main_menus
 from tcwork.model.errors import BadInput, NoProfiler, TcworkError
 from tcwork.model.experiment import Experiment
 from tcwork.model.files import shipped_notebooks
-from tcwork.model.measurement import Device, Measurement, Stage
+from tcwork.model.measurement import WARM_L2, Device, Measurement, Stage
 from tcwork.model.probe import Probe, ProbeResult, Progress, silent
 from tcwork.results.fix import candidates
 from tcwork.results.result import Result, run_on
-from tcwork.sources.bulk import Precompiler, Timed, with_evidence, with_progress
+from tcwork.sources.bulk import Precompiler, Timed, measure_again, with_evidence, with_progress
 from tcwork.sources.choice import imposed, replay_source
 from tcwork.sources.live import Live
 from tcwork.sources.nearby import size_steps
 from tcwork.sources.recording import SHIPPED, OutdatedReading, Recording, Replay
+from tcwork.sources.worker.client import Worker
 from tcwork.ui.progress import progress_line
 
 _SAVE_EVERY_SECONDS = 30
@@ -62,7 +63,7 @@ class Recorder(_RunLog):
         self.left_out: dict[Experiment, Measurement] = {}  # for want of memory or time, which may be there next time
         self._live, self._saved_at = live, time.monotonic()
         self._seen: set[object] = set()
-        self._precompiler = Precompiler(live.worker)
+        self._precompiler = Precompiler(live.worker, self._measure)
 
     def stages(self, experiment: Experiment) -> Iterator[Measurement]:
         if experiment not in self.left_out and self._needs_recording(self.recording.get(experiment), experiment.key):
@@ -87,7 +88,19 @@ class Recorder(_RunLog):
         """Records those that are missing, faster than asking for them one by one."""
         self.precompile(experiments)
         runs = with_progress(self._missing(experiments), "Measuring")
-        self._keep_with_evidence((experiment, self._live.worker.measure(experiment)) for experiment in runs)
+        self._keep_with_evidence((experiment, self._measure(self._live.worker, experiment)) for experiment in runs)
+
+    def renew(self, kind: Kind[Any]) -> None:
+        """Measures the kind's outdated entries again, with their fixes.
+
+        They go by size, so that a run which is cut short leaves few comparisons between two timing methods.
+        """
+        held = {each: self.recording.get(each) for each in self.recording.experiments(kind.name)}
+        outdated = sorted((each for each in held if _is_lacking(held[each])), key=lambda each: each.operations)
+        profiled = {each for each, measurement in held.items() if measurement and measurement.profile}
+        for is_thorough in (True, False):
+            self._live.is_thorough = is_thorough
+            _record_with_fixes(self, [each for each in outdated if (each in profiled) == is_thorough])
 
     def make_room_for_left_out(self) -> list[Experiment]:
         """Returns those that did not fit, and replaces the worker: a new one has fewer libraries' kernels loaded."""
@@ -101,6 +114,9 @@ class Recorder(_RunLog):
     def close(self) -> None:
         self._precompiler.close()
         self.recording.save()
+
+    def _measure(self, worker: Worker, experiment: Experiment) -> Measurement:
+        return measure_again(self._live, worker, experiment, self.recording.get(experiment))
 
     def _missing(self, experiments: Iterable[Experiment]) -> list[Experiment]:
         wanted = _distinct(experiment.for_gpu(self.device) for experiment in experiments)
@@ -127,10 +143,10 @@ class Recorder(_RunLog):
 
 
 def _is_lacking(held: Measurement | ProbeResult | None) -> bool:
-    """Whether the recording holds nothing, or only what an earlier version of our code gave."""
-    return (
-        held is None or isinstance(held, OutdatedReading) or (isinstance(held, Measurement) and held.code_has_changed)
-    )
+    """Whether the recording holds nothing, or only what an earlier version of our code or our timer gave."""
+    if held is None or held.timing_method == WARM_L2:
+        return True
+    return isinstance(held, OutdatedReading) or (isinstance(held, Measurement) and held.code_has_changed)
 
 
 def lesson_notebooks() -> list[Path]:
@@ -171,6 +187,9 @@ def record_workbook(source: Live, folder: Path, *, is_quick: bool) -> Recorder:
     recording = _open(folder, source.device())
     recording.save()  # fails now, not after minutes of work, if the folder is not writable
     with closing(Recorder(recording, source)) as recorder:
+        for kind in reversed(KINDS.values()):  # the first kinds have by far the most
+            recorder.renew(kind)
+        source.is_thorough = True
         _record_lessons(recorder, lesson_notebooks())
         _record_with_fixes(recorder, _distinct([*recorder.asked, *quick_experiments()]))
         _record_with_fixes(recorder, recorder.make_room_for_left_out())
@@ -181,7 +200,8 @@ def record_workbook(source: Live, folder: Path, *, is_quick: bool) -> Recorder:
             with progress_line(f"Recording {probe.name}") as progress:
                 recorder.probe(probe, progress)
         _record_with_fixes(recorder, core_experiments())
-        for kind in reversed(KINDS.values()):  # the first kinds have by far the most
+        for kind in reversed(KINDS.values()):
+            _record_with_fixes(recorder, _distinct(kind.around_layers()))
             _record_main_menus(recorder, kind)
     return recorder
 

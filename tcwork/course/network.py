@@ -32,6 +32,7 @@ STEPS = Probe(
     "steps",
     f"{NETWORK_SOURCE}\n\nreadings = time_and_compare({_CHOICES})\n",
     needs_fresh_process=True,
+    uses_timer=False,
     parts=tuple(f"from tcwork.course import network\nreadings = network.step_readings({fixes})" for fixes in _CHOICES),
 )
 TRACED = [fixes for count in range(len(FIXES) + 1) for fixes in itertools.combinations(FIXES, count)]

@@ -36,7 +36,7 @@ def cells_probe() -> Probe:
             arguments = ", ".join(map(ast.unparse, call.args))
             program += [*source.splitlines()[: call.lineno - 1], f"readings[{Code(source).hash!r}] = [{arguments}]"]
     # In a fresh process, since a cell takes wall times, and the worker's profiling can slow later launches.
-    return Probe("training", "\n".join(program), needs_fresh_process=True)
+    return Probe("training", "\n".join(program), needs_fresh_process=True, uses_timer=False)
 
 
 def recording_of(source: str, namespace: dict[str, Any]) -> Callable[[], None] | None:

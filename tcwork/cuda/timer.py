@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tcwork.cuda import device
-from tcwork.model.measurement import Kernel
+from tcwork.model.measurement import COLD_L2, Kernel, TimingMethod
 
 KernelTimes = list[tuple[str, float]]  # kernel name and microseconds, in launch order
 Work = Callable[[], object]
@@ -32,6 +32,7 @@ class Timing:
     quartiles_us: tuple[float, float]
     wall_us: float
     timed_calls: int
+    timing_method: TimingMethod = COLD_L2
 
 
 def time_call(call: Work, synchronize: Work, capture: Callable[[Work], KernelTimes]) -> Timing:

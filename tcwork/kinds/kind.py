@@ -78,6 +78,7 @@ class Kind(Generic[E]):
     main_menus: Sequence[str] = ()  # recorded in every combination, at every shape that a playground offers
     small_run: E | None = None  # what `tcwork doctor` tries
     more_to_record: Callable[[], Iterable[E]] = tuple  # beyond the presets and the moves of their controls
+    around_layers: Callable[[], Iterable[E]] = tuple  # at other sizes; only a full recording has them
     probes: Sequence[Probe] = ()  # to record too
     program: Callable[[E], Program | None] = lambda _: None  # None: the measurement lists cuDNN's C calls
     library_call: Callable[[E], str] = lambda _: ""  # that its rules are about; empty for a kernel of our own

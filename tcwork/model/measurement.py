@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
@@ -10,6 +11,14 @@ from typing import Any, Literal
 import msgspec
 
 Status = Literal["ran", "refused", "crashed", "not-recorded"]
+TimingMethod = Literal["cold-l2", "warm-l2"]
+COLD_L2: TimingMethod = "cold-l2"  # the timer's
+WARM_L2: TimingMethod = "warm-l2"  # that of recordings before version 3
+LEFT_IN_L2 = "inputs left in L2"
+TWO_METHODS = (
+    f"These times are not comparable: some were recorded with their {LEFT_IN_L2}, which can make a call faster. "
+    "`tcwork record` times those again."
+)
 SHARED_GPU = "Another process was using the GPU, so this timing may be too long."
 OLDER_CODE = "This was recorded with an earlier version of tcwork's own code, so today's may give another result."
 BY_EVENTS = (
@@ -161,6 +170,7 @@ class Measurement:
         gpu_was_shared: Whether another process used the GPU during the timing.
         compiled: What Triton chose: `instruction`, `async_loads`, `narrow_loads`, `registers`, `spills` and so on.
         cublas_us: For a Triton kernel, cuBLAS's time on the same matrices; None if cuBLAS refuses them.
+        timing_method: "cold-l2" if L2 was cleared before each timed call; "warm-l2" in an older recording.
         code_has_changed: Whether this was recorded with an earlier version of our own kernel.
     """
 
@@ -185,6 +195,7 @@ class Measurement:
     gpu_was_shared: bool = False
     compiled: dict[str, int | str | bool] | None = None
     cublas_us: float | None = None
+    timing_method: TimingMethod | None = None
     code_has_changed: bool = False
 
     @property
@@ -231,3 +242,13 @@ class Measurement:
     def from_dict(cls, data: dict[str, Any]) -> Measurement:
         """The inverse of `to_dict`."""
         return msgspec.convert(data, cls)
+
+
+def has_two_methods(measurements: Iterable[Measurement]) -> bool:
+    return len({each.timing_method for each in measurements} - {None}) > 1
+
+
+def warnings_about(*measurements: Measurement) -> tuple[str, ...]:
+    """Reasons to doubt these times, or a comparison of them."""
+    own = dict.fromkeys(doubt for each in measurements for doubt in each.warnings)
+    return (*own, TWO_METHODS) if has_two_methods(measurements) else tuple(own)

@@ -57,6 +57,7 @@ class Comparison(Displayable, Sequence[Result]):
             ({"gpu": self.gpus[index]} if self.gpus else {})
             | {name: getattr(result.experiment, name, None) for name in varied}
             | {name: getattr(result, name) for name in columns}
+            | {"timing_method": result.measurement.timing_method}
             | {"findings": [finding.id for finding in result.findings]}
             for index, result in enumerate(self.results)
         ]

@@ -14,7 +14,7 @@ from tcwork.model.display import Displayable
 from tcwork.model.errors import BadInput, MissingPackage
 from tcwork.model.experiment import Experiment, Key, describe_fields
 from tcwork.model.fields import Value
-from tcwork.model.measurement import Measurement
+from tcwork.model.measurement import Measurement, warnings_about
 from tcwork.sources.choice import Source
 
 if TYPE_CHECKING:
@@ -55,6 +55,11 @@ class Fix(Displayable):
     def speedup(self) -> float | None:
         """The kernel time before the change, divided by the kernel time after it."""
         return _speedup(self.before, self.after)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """Reasons to doubt the two times, or their ratio."""
+        return warnings_about(*(run.measurement for run in (self.before, self.after) if run))
 
     @property
     def worked(self) -> bool:
@@ -105,6 +110,10 @@ class ReplayedFix:
     @property
     def speedup(self) -> float | None:
         return _speedup(self.before, self.after)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return warnings_about(self.before, self.after)
 
     @property
     def worked(self) -> bool:
@@ -226,7 +235,7 @@ def _speedup(before: Result | Measurement, after: Result | Measurement | None) -
 
 
 def _summary(fix: Fix | ReplayedFix) -> dict[str, Any]:
-    return {"worked": fix.worked, "changes": fix.changes, "speedup": fix.speedup, "costs": fix.costs}
+    return {name: getattr(fix, name) for name in ("worked", "changes", "speedup", "costs", "warnings")}
 
 
 def _with(texts: tuple[str, ...], another: str) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ from tcwork.kinds.matmul.dtype_rules import dtype_unsupported
 from tcwork.model import gpus
 from tcwork.model.dtypes import DTYPES
 from tcwork.model.experiment import Experiment
-from tcwork.model.measurement import Device
+from tcwork.model.measurement import TWO_METHODS, Device
 from tcwork.results.fix import Fix
 from tcwork.sources.choice import Source, replay_source
 from tcwork.sources.nearby import nearest
@@ -155,7 +155,7 @@ def _changes_without_gain(missing: Result, run: Callable[[Experiment, Source], R
         if finding.harm != "slow" or not finding.fix:
             continue
         tried = next(_recorded_changes(missing.experiment, finding, run), None)
-        if not (tried and tried.after):
+        if not (tried and tried.after) or TWO_METHODS in tried.warnings:
             continue
         before, after = tried.before, tried.after
         if before.experiment.key == missing.experiment.key:

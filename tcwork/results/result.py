@@ -213,7 +213,7 @@ class Result(Displayable):
             **{name: getattr(self, name) for name in (*outcome, *speed)},
             "kernels": [vars(kernel) | {"role": kernel.role} for kernel in self.kernels],
             "findings": [self._finding_dict(finding) for finding in self.findings],
-            **{name: measured[name] for name in (*details, "compiled", "cublas_us", "device")},
+            **{name: measured[name] for name in (*details, "timing_method", "compiled", "cublas_us", "device")},
             "notes": list(self.notes),
             "ignored_fields": self.experiment.ignored_fields(),
             "nearest": [experiment.to_dict() for experiment in self.nearest],

@@ -11,8 +11,6 @@ from tcwork.model.measurement import Device
 
 Limit = Literal["math", "memory"]
 
-_LARGEST_L2_BYTES = 128 * 2**20  # of any GPU that has figures
-
 
 @dataclass(frozen=True)
 class Bound:
@@ -47,8 +45,3 @@ def bounds(experiment: Experiment, device: Device) -> tuple[Bound, ...]:
     if peak := gpus.cuda_core_peak_tflops(device, dtype):
         found.append(Bound("cuda-cores", dtype, experiment.operations / peak / 1e6, memory_us))
     return tuple(sorted(found, key=lambda bound: bound.us))
-
-
-def may_stay_in_l2(experiment: Experiment) -> bool:
-    """Whether repeated calls may find their data in the L2 cache, which is faster than the memory."""
-    return experiment.least_bytes <= _LARGEST_L2_BYTES

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import random
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import TypeVar
 
 from tqdm import tqdm
 
-from tcwork.kinds import kind_of
+from tcwork.kinds import kind_of, own_code_of
 from tcwork.model.errors import CountersUnavailable, TcworkError
 from tcwork.model.experiment import Experiment
 from tcwork.model.measurement import Measurement
@@ -30,6 +31,21 @@ _FEWEST_WORTH_STARTING = 100  # a worker takes as long to start as a dozen kerne
 
 def with_progress(runs: Sequence[T], title: str) -> Iterator[T]:
     yield from tqdm(runs, title, unit="run", mininterval=2, disable=not runs)
+
+
+def measure_again(live: Live, worker: Worker, experiment: Experiment, held: Measurement | None) -> Measurement:
+    """Measures it in this worker. If it launches the kernels of a right result that is `held`, only the times are new.
+
+    The check, the counters and the SASS do not depend on the timer, and would take longer than the timing.
+    """
+    if held and held.correct and held.kernels and not held.code_has_changed:
+        timed = worker.time_only(experiment)
+        if [(k.name, k.launches) for k in timed.kernels] == [(k.name, k.launches) for k in held.kernels]:
+            counted = {k.name: k.counted_matrix_math for k in held.kernels if k.counted_matrix_math is not None}
+            live.counted.add(counted, held.source_hash)
+            timed = timed.with_counters(counted)
+            return replace(timed, correct=True, error=held.error, matrix_opcodes=held.matrix_opcodes)
+    return worker.measure(experiment)
 
 
 def with_evidence(live: Live, timings: Iterable[Timed]) -> Iterator[Timed]:
@@ -79,20 +95,17 @@ def _finished(live: Live, experiment: Experiment, measurement: Measurement) -> T
 
 
 class Precompiler:
-    """Compiles kernels in several workers at once, so that the worker that times them finds them cached."""
+    """Compiles kernels in several workers at once, which then take turns to time them."""
 
-    def __init__(self, timing_worker: Worker) -> None:
-        self._timing_worker = timing_worker
+    def __init__(self, main_worker: Worker, measure: Callable[[Worker, Experiment], Measurement]) -> None:
+        self._main_worker, self._measure = main_worker, measure
         self._workers: list[Worker] = []
 
     def results(self, experiments: Iterable[Experiment]) -> Generator[Timed, None, None]:
-        """Compiles them, and gives the refusals, the crashes, and the timings of those with a cuDNN plan.
-
-        Only the worker that built a plan has it.
-        """
+        """Measures those that need compiling, each in the worker that has its kernel or its cuDNN plan."""
         tried = [e for e in experiments if _is_compiled(e) and e.memory_bytes < _BYTES_EACH / 2]
         if not self._workers and len(tried) >= _FEWEST_WORTH_STARTING:
-            self._workers = [self._timing_worker.sibling() for _ in range(self._room_for_workers())]
+            self._workers = [self._main_worker.sibling() for _ in range(self._room_for_workers())]
         if not self._workers or not tried:
             return
 
@@ -110,7 +123,7 @@ class Precompiler:
                     continue
                 if outcome.status != "ran":
                     yield experiment, outcome
-                elif any(attempt.chosen for attempt in outcome.attempts):
+                else:
                     planned[worker].append(experiment)
             list(pool.map(_free_memory, self._workers))  # which also waits for any that is replacing a crashed one
         finally:
@@ -120,7 +133,7 @@ class Precompiler:
     def _timed_in_turn(self, planned: dict[Worker, list[Experiment]]) -> Iterator[Timed]:
         runs = [(worker, experiment) for worker, experiments in planned.items() for experiment in experiments]
         for worker, experiment in with_progress(runs, "Measuring"):
-            if not (measurement := worker.measure(experiment)).is_out_of_memory:
+            if not (measurement := self._measure(worker, experiment)).is_out_of_memory:
                 yield experiment, measurement
             if experiment is planned[worker][-1]:
                 _free_memory(worker)  # now, and not by itself while the next one is timing
@@ -131,20 +144,20 @@ class Precompiler:
 
     def _room_for_workers(self) -> int:
         by_cpus = len(os.sched_getaffinity(0)) - 1
-        count = min(_MOST_WORKERS, by_cpus, self._timing_worker.free_memory() // _BYTES_EACH)
+        count = min(_MOST_WORKERS, by_cpus, self._main_worker.free_memory() // _BYTES_EACH)
         return count if count > 1 else 0
 
 
 def _is_compiled(experiment: Experiment) -> bool:
     kind = kind_of(experiment)
-    return kind.compiles_at_run_time or kind.uses_torch_compile(experiment)
+    return kind.compiles_at_run_time or kind.uses_torch_compile(experiment) or own_code_of(experiment) is not None
 
 
 def _try(experiment: Experiment, idle: SimpleQueue[Worker]) -> tuple[Worker, Measurement | None]:
     worker = idle.get()
     try:
         outcome = worker.try_once(experiment)
-    except TcworkError:  # the timing worker will meet it too, and report it
+    except TcworkError:  # the main worker will meet it too, and report it
         return worker, None
     finally:
         idle.put(worker)

@@ -50,7 +50,7 @@ class Live:
             with suppress(CountersUnavailable):
                 measurement = dataclasses.replace(measurement, profile=self.worker.profile(experiment) or None)
             yield measurement
-        if (opcodes := opcodes_of(experiment, measurement.device)) is not None:
+        if measurement.matrix_opcodes is None and (opcodes := opcodes_of(experiment, measurement.device)) is not None:
             yield dataclasses.replace(measurement, matrix_opcodes=opcodes)
 
     def probe(self, probe: Probe, progress: Progress = silent) -> ProbeResult:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
@@ -19,17 +19,18 @@ from tcwork.model.errors import BadInput, TcworkError
 from tcwork.model.experiment import Experiment
 from tcwork.model.fields import Value
 from tcwork.model.files import digest, read_versioned, write_whole
-from tcwork.model.measurement import OLDER_CODE, Device, Kernel, Measurement
+from tcwork.model.measurement import OLDER_CODE, WARM_L2, Device, Kernel, Measurement, TimingMethod
 from tcwork.model.probe import Probe, ProbeResult, Progress, silent
 from tcwork.sources.machine import counters_wanted
 
 SHIPPED = Path(__file__).parents[1] / "recordings" / "nvidia-h100-80gb-hbm3.json"
-FORMAT, VERSION = "tcwork-recording", 2
+FORMAT, VERSION = "tcwork-recording", 3
 # An entry is a row of these. A refusal's come first, since empty ones at the end are left out.
 _COLUMNS = (
     *("status", "library_calls", "attempts", "stage", "reason"),
     *("kernels", "gpu_us", "quartiles_us", "wall_us", "timed_calls", "correct", "error", "tolerance"),
     *("source_hash", "matrix_opcodes", "resources", "profile", "gpu_was_shared", "compiled", "cublas_us"),
+    "timing_method",
 )
 _KERNEL_COLUMNS = ("name", "gpu_us", "launches", "counted_matrix_math")
 _SHARED_LISTS = ("attempts", "library_calls")
@@ -40,6 +41,7 @@ class _StoredProbe(msgspec.Struct, omit_defaults=True):
     source_hash: str
     values: dict[str, Any]
     gpu_was_shared: bool = False
+    timing_method: TimingMethod | None = WARM_L2
 
 
 class _File(TypedDict):
@@ -97,10 +99,12 @@ class Recording:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def experiments(self) -> Iterator[Experiment]:
-        for name in self._rows:
-            kind, *pairs = name.split()
-            yield from_dict({"kind": kind} | dict(pair.split("=") for pair in pairs))
+    def experiments(self, of_kind: str | None = None) -> Iterator[Experiment]:
+        """Those of its entries that this version of tcwork accepts."""
+        for kind, *pairs in map(str.split, self._rows):
+            if of_kind in (None, kind):
+                with suppress(BadInput):
+                    yield from_dict({"kind": kind} | dict(pair.split("=") for pair in pairs))
 
     def settings(self, kind: str) -> Sequence[frozenset[str]]:
         """For each entry of this kind, the fields that differ from their defaults, as texts such as "k=64"."""
@@ -145,7 +149,9 @@ class Recording:
         return dataclasses.replace(measurement, code_has_changed=True)
 
     def add_reading(self, probe: Probe, reading: ProbeResult) -> None:
-        self._probes[probe.name] = _StoredProbe(probe.code.hash, reading.values, reading.gpu_was_shared)
+        self._probes[probe.name] = _StoredProbe(
+            probe.code.hash, reading.values, reading.gpu_was_shared, reading.timing_method
+        )
 
     def reading(self, probe: Probe) -> ProbeResult | None:
         """Its result; None if it was not recorded. It is labelled if its code has changed since."""
@@ -153,12 +159,13 @@ class Recording:
         if stored is None:
             return None
         result = ProbeResult if probe.code.has_hash(stored.source_hash) else OutdatedReading
-        return result(self.device, stored.values, stored.gpu_was_shared)
+        method = stored.timing_method if probe.uses_timer else None
+        return result(self.device, stored.values, stored.gpu_was_shared, method)
 
     def add_replay(self, workload: Workload, timed: Measurement) -> None:
         key = _replay_key(workload)
         values = {"gpu_us": timed.gpu_us, "kernels": [[k.name, k.gpu_us, k.launches] for k in timed.kernels]}
-        self._probes[f"replay-{key}"] = _StoredProbe(key, values, timed.gpu_was_shared)
+        self._probes[f"replay-{key}"] = _StoredProbe(key, values, timed.gpu_was_shared, timed.timing_method)
 
     def replay(self, workload: Workload) -> Measurement | None:
         """The timing of this operator call; None if it was not recorded."""
@@ -166,7 +173,14 @@ class Recording:
             return None
         with self._reporting_damage("a replay"):
             kernels, gpu_us = tuple(Kernel(*kernel) for kernel in stored.values["kernels"]), stored.values["gpu_us"]
-        return Measurement("ran", self.device, kernels, gpu_us, gpu_was_shared=stored.gpu_was_shared)
+        return Measurement(
+            "ran",
+            self.device,
+            kernels,
+            gpu_us,
+            gpu_was_shared=stored.gpu_was_shared,
+            timing_method=stored.timing_method,
+        )
 
     @cached_property
     def _keys_of_shared(self) -> dict[str, str]:
@@ -189,6 +203,8 @@ class Recording:
             entry[name] = [self._shared[key] for key in (keys.split() if isinstance(keys, str) else keys)]
         if "reason" in entry:
             entry["reason"] = self._shared[entry["reason"]]
+        if "gpu_us" in entry:
+            entry.setdefault("timing_method", WARM_L2)
         measurement = Measurement.from_dict(entry | {"device": self.device})
         if measurement.status == "not-recorded" or (measurement.status == "ran" and entry["gpu_us"] < 0):
             raise ValueError(f"status {measurement.status!r} with a time of {measurement.gpu_us}")

@@ -136,17 +136,17 @@ def _measured(fix: Fix | ReplayedFix) -> str:
     """Describes the measured fix, without its error: random data says nothing about the user's."""
     assert fix.after
     if isinstance(fix, ReplayedFix):
-        origin, doubt = words.measured_on(fix.source, fix.before.device), words.warning(fix.before, fix.after)
+        origin = words.measured_on(fix.source, fix.before.device) + words.older_method(fix.before)
     elif fix.before.status != "ran":
         return f"{words.fix_summary(fix)} {words.origin(fix.before)}, on random data."
     else:
-        origin, doubt = words.origin(fix.before), words.warning(fix.before.measurement, fix.after.measurement)
+        origin = words.origin(fix.before)
     times = " → ".join(words.duration(run.gpu_us or 0) for run in (fix.before, fix.after))
     outcome = f"{words.times(fix.speedup or 1)} faster" if fix.worked else "which is no gain"
     said = (
         f"One such call with `{describe_fields(fix.changes)}`: {times}, {outcome}. {origin}, alone and on random data."
     )
-    return " ".join([said, *(fix.costs if fix.worked else ()), doubt]).strip()
+    return " ".join([said, *(fix.costs if fix.worked else ()), *fix.warnings])
 
 
 def _operators(audit: Audit, could_use: bool | None) -> Block:

@@ -167,7 +167,7 @@ def _nearest(result: Result) -> Block:
     return blocks.joined(
         blocks.note("neutral", " or ".join(runs), f"Nearest recorded choices, on the {name}:")
         for name, runs in lines.items()
-    )
+    ) + blocks.warnings([words.warning(*(run.measurement for run in result.forecast.shown))])
 
 
 def _results_row(result: Result, label: str) -> list[str]:

@@ -10,12 +10,12 @@ from tcwork.kinds import own_code_of
 from tcwork.model import gpus
 from tcwork.model.experiment import Experiment, describe_fields
 from tcwork.model.fields import Value
-from tcwork.model.measurement import Device, Measurement, Stage
+from tcwork.model.measurement import LEFT_IN_L2, WARM_L2, Device, Measurement, Stage, warnings_about
 from tcwork.model.probe import ProbeResult
 from tcwork.results.comparison import Comparison, varied_fields
 from tcwork.results.fix import Fix
 from tcwork.results.result import Result
-from tcwork.results.roofline import Bound, may_stay_in_l2
+from tcwork.results.roofline import Bound
 from tcwork.ui.blocks import Tone
 
 ROLES = {
@@ -153,8 +153,6 @@ def least_times(result: Result) -> str:
         return "" if result.source else f"tcwork has no published peaks for the {result.device.name}, and so no bound."
     each = [f"{duration(bound.us)} on {cores_of(result, bound)}, set by {bound.by}" for bound in result.bounds]
     said = [f"Least time by published peaks, not measured: {'; '.join(each)}."]
-    if any(bound.by == "memory" for bound in result.bounds) and may_stay_in_l2(result.experiment):
-        said.append("Data that stays in the L2 cache can beat a memory bound.")
     if any(bound.by == "math" for bound in result.bounds) and result.experiment.may_save_operations:
         said.append("Winograd and FFT can beat a math bound.")
     return " ".join(said)
@@ -181,12 +179,18 @@ def origin(result: Result) -> str:
     if result.is_from_the_rules:
         return f"From tcwork's rules for the {result.device.name}"
     opening = {"live": "Live on", "recorded": "Recorded on", None: "The recording is from"}[result.source]
-    return f"{opening} {result.device.name}"
+    return f"{opening} {result.device.name}{older_method(result.measurement)}"
+
+
+def older_method(measurement: Measurement) -> str:
+    """The label of a time that today's timer did not take; empty for any other."""
+    return f", with {LEFT_IN_L2}" if measurement.timing_method == WARM_L2 else ""
 
 
 def warning(*measured: Measurement | ProbeResult) -> str:
     """The reasons to doubt these timings; empty if there are none."""
-    return " ".join(dict.fromkeys(doubt for each in measured for doubt in each.warnings))
+    together = warnings_about(*(each for each in measured if isinstance(each, Measurement)))
+    return " ".join(dict.fromkeys([*(doubt for each in measured for doubt in each.warnings), *together]))
 
 
 def measured_on(source: Literal["live", "recorded"], device: Device) -> str:

@@ -7,6 +7,7 @@ import shutil
 from operator import attrgetter
 from types import SimpleNamespace
 
+import ipywidgets
 import pytest
 
 import tcwork as tc
@@ -26,6 +27,8 @@ from tcwork.sources import bulk
 from tcwork.sources.choice import imposed, replay_source, source_named
 from tcwork.sources.recording import SHIPPED, Recording, Replay
 from tcwork.sources.worker.client import Worker
+from tcwork.ui.widgets.controls import Controls
+from tests.support.fake_worker import as_if_timed_today
 
 
 def record(source, folder, experiments, notebooks=()):
@@ -72,8 +75,26 @@ def test_the_main_menus_are_planned_and_recorded_at_each_real_layer_and_each_off
     assert [each for each in planned.values() if not recording.get(each)] == []
 
 
+@pytest.mark.parametrize(
+    ("kind", "size"), [("matmul", "m"), ("conv", "n"), ("attention", "batch"), ("attention", "seq")]
+)
+def test_a_real_layer_is_planned_at_each_size_that_its_playground_then_offers(kind, size, tmp_path):
+    kind, shipped = KINDS[kind], replay_source().recording
+    recording = Recording(shipped.device, shipped.date, tmp_path / "planned.json")
+    layers = {title: layer for title, layer in kind.real_layers.items() if not title.startswith("Square")}
+    for experiment in (*layers.values(), *kind.around_layers()):
+        recording.add(experiment, Measurement("refused", shipped.device))
+    controls = Controls(kind.presets[0].experiment, recording, lambda **_: None, ipywidgets.HTML())
+    for title, layer in layers.items():
+        controls.layer.value = title
+        offered = controls.fields[size].options
+        assert len(offered) >= 5
+        assert {*offered} >= {*layer.specs()[size].steps}
+        assert [value for value in offered if not recording.get(layer.replace(**{size: value}))] == []
+
+
 def test_the_shipped_recordings_leave_room_for_more_gpus():
-    assert sum(path.stat().st_size for path in SHIPPED.parent.rglob("*") if path.is_file()) < 10_000_000
+    assert sum(path.stat().st_size for path in SHIPPED.parent.rglob("*") if path.is_file()) < 15_000_000
 
 
 def test_a_quick_recording_leaves_out_what_did_not_fit_and_takes_it_next_time(fake_live, tmp_path, monkeypatch, capsys):
@@ -136,7 +157,7 @@ def test_record_adds_fixes_keeps_its_work_when_interrupted_and_resumes(fake_live
 
     record(fake_live, tmp_path, plan)
     assert measured[3:] == [INT8, THIN_K.replace(engine="A"), THIN_K.replace(pad_to=8)]
-    assert Recording.load(tmp_path / SHIPPED.name).get(INT8) == tc.run(INT8).measurement
+    assert Recording.load(tmp_path / SHIPPED.name).get(INT8) == as_if_timed_today(tc.run(INT8).measurement)
     assert [path.name for path in tmp_path.iterdir()] == [SHIPPED.name]
 
 
@@ -158,10 +179,10 @@ def test_other_workers_compile_first_and_only_what_runs_is_timed(fake_live, tmp_
 
     fixes = {THIN_K.replace(engine="A"), THIN_K.replace(pad_to=8)}
     assert {experiment for _, experiment in tried} == {THIN_K, crashes, tc.Wmma()} | fixes
-    with_a_plan = {experiment: worker for worker, experiment in tried if experiment in fixes}
-    assert timed == dict.fromkeys([tc.Wmma(), INT8], fake_live.worker) | with_a_plan
+    where_compiled = {experiment: worker for worker, experiment in tried if experiment in {*fixes, tc.Wmma()}}
+    assert timed == {INT8: fake_live.worker} | where_compiled
     for experiment in (THIN_K, crashes, INT8, *fixes):
-        assert recording.get(experiment) == tc.run(experiment).measurement
+        assert recording.get(experiment) == as_if_timed_today(tc.run(experiment).measurement)
     workers = {worker for worker, _ in tried}
     assert fake_live.worker not in workers
     assert [worker._process for worker in workers] == [None, None]

@@ -4,6 +4,8 @@ import itertools
 
 import pytest
 
+import tcwork as tc
+
 try:
     from tcwork.cuda import device
     from tcwork.cuda.timer import summarize, time_call, time_in_turns
@@ -82,6 +84,14 @@ def test_without_kernel_times_the_timer_uses_events(monkeypatch, fake, reported)
     timing = time_call(lambda: None, lambda: None, capture)
     assert (timing.kernels, timing.gpu_us, timing.quartiles_us) == ((), 7, (7, 7))
     assert time_in_turns(lambda: None, lambda: None, 1, lambda: None, capture) == [7, 7]
+
+
+@pytest.mark.gpu
+def test_weights_that_fit_in_l2_are_read_from_memory():
+    result = tc.run(tc.Matmul(m=16, n=2048, k=4096, b_layout="col_major"))
+    assert (result.correct, result.measurement.timing_method) == (True, "cold-l2")
+    assert not any("at::native::reduce_kernel" in kernel.name for kernel in result.kernels)
+    assert result.gpu_us > (result.bound_us or 0)
 
 
 def test_a_timing_waits_until_the_clock_has_recovered():

@@ -45,7 +45,7 @@ def test_bf16_on_a_t4_gets_an_expectation_and_no_time(capsys):
     said = capsys.readouterr().out
     assert "the Tesla T4 has none for bf16" in said
     assert "not measured: 17.0 ms on CUDA cores, set by math." in said
-    assert "Recorded on NVIDIA H100 80GB HBM3, for comparison" in said
+    assert f"{words.origin(tc.run(tc.Matmul(dtype='bf16')))}, for comparison" in said
     main(["run", "matmul", "--gpu=T4", "--json"])
     assert json.loads(capsys.readouterr().out)["device"]["name"] == "Tesla T4"
 

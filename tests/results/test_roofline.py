@@ -61,9 +61,8 @@ def test_no_correct_run_beats_its_bound_but_for_a_cause_that_is_shown(recorded):
                 causes.add("fewer operations")
             elif result.gpu_us < bound.memory_us:
                 assert result.experiment.least_bytes < H100_L2_BYTES, result
-                assert "L2 cache" in words.least_times(result), result
-                causes.add("L2")
-    assert causes == {"fewer operations", "L2"}
+                assert "inputs left in L2" in words.origin(result), result
+    assert "fewer operations" in causes
 
 
 def test_a_recorded_run_has_its_bound_too(capsys):

@@ -40,7 +40,7 @@ def small(tmp_path):
 
 def test_the_shipped_recording_is_small_and_names_no_folder():
     text = SHIPPED.read_text()
-    assert len(text) < 10_000_000
+    assert len(text) < 15_000_000
     assert re.findall(r"/(?:tmp|home|root|opt|usr)/\S*", text) == []
 
 
@@ -84,14 +84,14 @@ def test_a_version_1_file_still_opens(monkeypatch):
     assert tc.run(tc.Conv()).status == "not-recorded"
 
 
-def test_a_version_1_file_is_saved_as_version_2_and_loses_nothing(tmp_path):
+def test_a_version_1_file_is_saved_as_version_3_and_loses_nothing(tmp_path):
     old, new = Recording.load(VERSION_1), Recording.load(VERSION_1)
     new.path = tmp_path / "new.json"
     new.add(tc.Conv(), replay_source().recording.get(tc.Conv()))
     new.save()
     new, stored = Recording.load(new.path), json.loads(VERSION_1.read_text())["entries"]
 
-    assert json.loads(new.path.read_text())["version"] == 2
+    assert json.loads(new.path.read_text())["version"] == 3
     assert (new.device, new.date, len(new)) == (old.device, old.date, len(stored) + 1)
     assert new.get(tc.Conv()).kernels == tc.run(tc.Conv()).measurement.kernels
     for entry in stored:
@@ -149,11 +149,11 @@ def test_a_disturbed_timing_is_taken_again_and_a_clean_one_is_kept():
     assert [replays.replay(Workload.of("conv")).gpu_us for _ in range(3)] == [9, 2, 2]
 
 
-def test_saving_changes_no_byte_of_a_recording(tmp_path):
+def test_saving_changes_no_byte_of_a_recording_but_its_version(tmp_path):
     recording = Recording.load(SHIPPED)
     recording.path = tmp_path / "again.json"
     recording.save()
-    assert recording.path.read_bytes() == SHIPPED.read_bytes()
+    assert recording.path.read_bytes().partition(b'"date"')[2] == SHIPPED.read_bytes().partition(b'"date"')[2]
 
 
 def with_value(text, column, value):
@@ -173,7 +173,7 @@ def with_value(text, column, value):
         (lambda text: text.replace('"capability":[9,0]', '"capability":"9.0"'), r"damaged.*device\.capability"),
         (lambda text: re.sub(r'"versions":{.*?}', '"versions":null', text), r"damaged.*device\.versions"),
         (lambda text: "[1, 2]", "not a tcwork recording"),
-        (lambda text: text.replace('"version":2', '"version":3'), "format version 3"),
+        (lambda text: text.replace('"version":3', '"version":4'), "format version 4"),
         (lambda text: text.replace('"entries"', '"other"'), "damaged"),
         (lambda text: json.dumps(json.loads(text) | {"shared": {}}), "damaged at Conv"),
     ],

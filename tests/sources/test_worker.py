@@ -17,7 +17,7 @@ from tcwork.results.result import run_on, stages
 from tcwork.sources.choice import imposed, replay_source
 from tcwork.sources.worker.client import Worker
 from tcwork.ui.results import result_report
-from tests.support.fake_worker import DAWDLES, DIES, FILLS_THE_GPU, HAS_A_BUG, LACKS_A_PACKAGE
+from tests.support.fake_worker import DAWDLES, DIES, FILLS_THE_GPU, HAS_A_BUG, LACKS_A_PACKAGE, as_if_timed_today
 from tests.support.processes import has_ended
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the worker runs on Linux")
@@ -106,7 +106,7 @@ SECOND_LAYER = Workload.of(  # of lesson 08's network, backward
 def test_a_replay_reaches_the_worker_with_its_tuples_and_flags(fake_live):
     assert fake_live.count_replay(SECOND_LAYER) == {repr(SECOND_LAYER): True}
     timed = fake_live.replay(SECOND_LAYER)
-    assert timed == replay_source().replay(SECOND_LAYER)
+    assert timed == as_if_timed_today(replay_source().replay(SECOND_LAYER))
     assert timed.gpu_us == pytest.approx(sum(kernel.gpu_us for kernel in timed.kernels), rel=0.05)
 
 

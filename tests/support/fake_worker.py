@@ -10,11 +10,16 @@ import time
 from multiprocessing.connection import Connection
 
 from tcwork.model.errors import CountersUnavailable, OutOfGpuMemory
-from tcwork.model.measurement import Measurement
+from tcwork.model.measurement import COLD_L2, Measurement
 from tcwork.sources.recording import SHIPPED, Recording, Replay
 from tcwork.sources.worker.server import serve
 
 DIES, DAWDLES, HAS_A_BUG, LACKS_A_PACKAGE, FILLS_THE_GPU = 901, 902, 903, 904, 905
+
+
+def as_if_timed_today(measurement):
+    """A recorded measurement with the label of today's timer, as a real worker's has."""
+    return measurement and dataclasses.replace(measurement, timing_method=measurement.timing_method and COLD_L2)
 
 
 class FakeSession:
@@ -29,6 +34,9 @@ class FakeSession:
     def measure(self, experiment):
         uncounted = self._recorded(experiment).with_counters({})
         return dataclasses.replace(uncounted, matrix_opcodes=None, gpu_was_shared=bool(os.environ.get("FAKE_SHARED")))
+
+    def time_only(self, experiment):
+        return dataclasses.replace(self.measure(experiment), correct=None, error=None)
 
     def try_once(self, experiment):
         recorded = self._recorded(experiment)
@@ -56,7 +64,7 @@ class FakeSession:
         arguments = dict(workload.arguments)
         if arguments.get("n") == FILLS_THE_GPU:
             raise OutOfGpuMemory("The replay does not fit.")
-        return Replay(self._recording).replay(workload)
+        return as_if_timed_today(Replay(self._recording).replay(workload))
 
     def count_replay(self, workload):
         return {repr(workload): True}
@@ -79,7 +87,7 @@ class FakeSession:
             raise KeyError("ours")
         if mischief == LACKS_A_PACKAGE or os.environ.get("FAKE_LACKS", "?") in fields.values():
             raise ImportError("No module named 'cupy'")
-        return self._recording.get(experiment)
+        return as_if_timed_today(self._recording.get(experiment))
 
 
 if __name__ == "__main__":

@@ -77,7 +77,7 @@ def time_four_ways(size):
 
 readings = {{str(size): time_four_ways(size) for size in {STOPWATCH_SIZES}}}
 """
-STOPWATCH = Probe("stopwatch", _STOPWATCH, needs_fresh_process=True)
+STOPWATCH = Probe("stopwatch", _STOPWATCH, needs_fresh_process=True, uses_timer=False)
 
 
 def stopwatch() -> None:

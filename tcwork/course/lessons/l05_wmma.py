@@ -41,7 +41,7 @@ readings = {{
     for name, lanes in zip(["a", "b", "accumulator"], held.get().tolist())
 }}
 '''
-LANES = Probe("lanes", _LANES, cuda=_LANES_KERNEL)
+LANES = Probe("lanes", _LANES, cuda=_LANES_KERNEL, uses_timer=False)
 
 
 def lanes(lane: int = 0) -> None:

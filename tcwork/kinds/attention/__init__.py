@@ -11,6 +11,7 @@ KIND = Kind(
     observation=rules.AttentionObservation,
     presets=experiment.PRESETS,
     real_layers=experiment.REAL_LAYERS,
+    around_layers=experiment.around_layers,
     main_menus=("path", "dtype", "mask"),
     small_run=Attention(batch=1, seq=128),
     more_to_record=experiment.forum_cases,

@@ -200,6 +200,18 @@ REAL_LAYERS = {
 }
 
 
+def around_layers() -> Iterator[Attention]:
+    """The real layers at other sizes, grouped queries, and the way to bf16 from fp32 heads that would need padding."""
+    plain, dtypes = Attention(path="torch"), ("fp32", "fp16", "bf16")
+    for layer in REAL_LAYERS.values():
+        yield from grid(layer, {"batch": (1, 2, 4, 8, 16)})
+        yield from grid(layer, {"seq": (*Attention.specs()["seq"].steps, 128, 256, 2048, 4096)})
+    yield from grid(_LLAMA.replace(batch=1, heads_per_key=4), {"seq": (512, 4096), "dtype": dtypes})
+    yield from grid(plain, {"heads_per_key": (2, 4, 8), "dtype": dtypes, "backend": ("auto", *_BACKENDS)})
+    masks = Attention.specs()["mask"].options
+    yield from grid(plain.replace(head_dim=60), {"dtype": ("fp32", "bf16"), "pad_to": (1, 8), "mask": masks})
+
+
 def forum_cases() -> Iterator[Attention]:
     """What the question and its replies try that is more than one change away from a preset."""
     yield from grid(CHAINED.replace(alignment=16), {"scores_dtype": ("same", "fp32"), "head_dim": (32, 60, 64, 128)})

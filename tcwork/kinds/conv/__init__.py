@@ -12,6 +12,7 @@ KIND = Kind(
     observation=ConvObservation,
     presets=experiment.PRESETS,
     real_layers=experiment.REAL_LAYERS,
+    around_layers=experiment.around_layers,
     main_menus=("layout", "dtype", "math", "tf32"),
     small_run=Conv(n=2, h=14, w=14),
     more_to_record=experiment.forum_cases,

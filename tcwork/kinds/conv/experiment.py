@@ -239,6 +239,12 @@ REAL_LAYERS = {
 }
 
 
+def around_layers() -> Iterator[Conv]:
+    """The real layers at other batch sizes, in their usual forms."""
+    for layer in REAL_LAYERS.values():
+        yield from grid(layer, {"n": (1, 4, 8, 16, 64, 128), "layout": ("NCHW", "NHWC"), "dtype": ("fp32", "fp16")})
+
+
 def forum_cases() -> Iterator[Conv]:
     """What the question tries that is more than one change away from a preset."""
     either = ("auto", 1)

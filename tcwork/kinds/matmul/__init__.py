@@ -13,6 +13,7 @@ KIND = Kind(
     observation=MatmulObservation,
     presets=experiment.PRESETS,
     real_layers=experiment.REAL_LAYERS,
+    around_layers=experiment.around_layers,
     main_menus=("dtype", "autocast", "tf32"),
     small_run=Matmul(m=512, n=384, k=256),
     more_to_record=experiment.more_to_record,

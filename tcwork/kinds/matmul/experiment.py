@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from tcwork.kinds.kind import Preset
-from tcwork.kinds.plan import single_changes
+from tcwork.kinds.plan import grid, single_changes
 from tcwork.model.dtypes import DTYPES, dtype_options
 from tcwork.model.errors import BadInput
 from tcwork.model.experiment import Experiment, experiment_class, round_up
@@ -355,6 +355,15 @@ REAL_LAYERS = {
     for layer, (inputs, outputs) in layers.items()
     for tokens, title in _TOKENS.items()
 } | {f"Square, {side}": Matmul(m=side, n=side, k=side) for side in (256, 512, 1000, 1024, 2048, 4096, 8192)}
+
+
+def around_layers() -> Iterator[Matmul]:
+    """Each model's layers at other token counts: all in the model's type, and the round ones in the usual types too."""
+    for dtype, layers in _MODELS.values():
+        for inputs, outputs in layers.values():
+            layer = Matmul(dtype=dtype, b_layout="col_major", n=outputs, k=inputs)
+            yield from grid(layer, {"m": (*_SIZES, 8192)})
+            yield from grid(layer, {"m": [2**power for power in range(12)], "dtype": ("fp32", "fp16", "bf16")})
 
 
 def free_sizes(matmul: Matmul) -> tuple[str, ...]:

@@ -336,7 +336,7 @@ def library_skips_small_work(seen: Observation) -> Diagnosis:
     cause="A skinny matmul uses each loaded element only a few times, so Tensor Cores wait for memory even when they "
     "are used. To gain speed, put more rows in each call, or use a smaller data type that the kernel reads as it is. "
     "Scaling the input to fp8, or widening the weights, in each call can take longer than the matmul.",
-    holds_on="Every GPU. Inputs that fit in the L2 cache look faster here than they would in a model.",
+    holds_on="Every GPU.",
     reproducer=Matmul(m=1, dtype="fp32"),
     is_limit=True,
 )

@@ -25,7 +25,7 @@ import msgspec
 from tcwork.kinds.operators import Workload
 from tcwork.model.errors import CountersUnavailable, MissingPackage, OutOfGpuMemory, SetupProblem, TcworkError
 from tcwork.model.experiment import Experiment
-from tcwork.model.measurement import Device, Measurement, Stage
+from tcwork.model.measurement import COLD_L2, Device, Measurement, Stage
 from tcwork.model.probe import Probe, ProbeResult, Progress, silent
 from tcwork.sources.worker.protocol import (
     CountTogetherRequest,
@@ -136,6 +136,10 @@ class Worker:
     def measure(self, experiment: Experiment) -> Measurement:
         return self._run(ExperimentRequest("measure", experiment.to_dict()), _limits_for(experiment))
 
+    def time_only(self, experiment: Experiment) -> Measurement:
+        """Like `measure`, without checking the output."""
+        return self._run(ExperimentRequest("time_only", experiment.to_dict()), _limits_for(experiment))
+
     def try_once(self, experiment: Experiment) -> Measurement:
         """Compiles and calls it. A refusal or a crash is as `measure` gives it, but a run has only its status."""
         return self._run(ExperimentRequest("try_once", experiment.to_dict()), _limits_for(experiment))
@@ -176,7 +180,7 @@ class Worker:
                 part = self._ask(ProbeRequest(probe.name, text), ProbeResult)
                 values |= part.values
                 was_shared |= part.gpu_was_shared
-        return ProbeResult(part.device, values, was_shared)
+        return ProbeResult(part.device, values, was_shared, COLD_L2 if probe.uses_timer else None)
 
     def free_memory(self) -> int:
         """Gives its GPU memory back, and returns the bytes that are then free."""

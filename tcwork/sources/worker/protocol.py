@@ -16,7 +16,7 @@ class StatusRequest(msgspec.Struct, tag=True):
 
 
 class ExperimentRequest(msgspec.Struct, tag=True):
-    action: Literal["measure", "try_once", "count", "profile"]
+    action: Literal["measure", "time_only", "try_once", "count", "profile"]
     experiment: Fields
 
 

@@ -85,6 +85,9 @@ class GpuSession:
     def measure(self, experiment: Experiment) -> Measurement:
         return self._run(experiment, self._check_and_time)
 
+    def time_only(self, experiment: Experiment) -> Measurement:
+        return self._run(experiment, self._time)
+
     def try_once(self, experiment: Experiment) -> Measurement:
         """Compiles and calls it. A job with a cuDNN plan is kept for `measure`, since a plan takes up to 0.5 s."""
 
@@ -157,7 +160,7 @@ class GpuSession:
         """Times the operator call on random data."""
         with _as_errors("The replay"):
             timing = time_call(_started(workload), torch.cuda.synchronize, self._capture)
-        return Measurement("ran", self.device, timing.kernels, timing.gpu_us, gpu_was_shared=gpu_is_shared())
+        return Measurement("ran", self.device, **vars(timing), gpu_was_shared=gpu_is_shared())
 
     @_reading_counters()
     def count_replay(self, workload: Workload) -> dict[str, bool]:
@@ -208,15 +211,14 @@ class GpuSession:
             source_hash=source_hash(experiment),
         )
 
-    def _check_and_time(self, job: Job, _journal: Journal) -> dict[str, Any]:
+    def _check_and_time(self, job: Job, journal: Journal) -> dict[str, Any]:
         correct, error = check(job)
-        mistake = None if correct else job.explain()
-        timing = time_call(job.call, torch.cuda.synchronize, self._capture)
-        return vars(timing) | {
-            "correct": correct,
-            "error": error,
+        checked = {"correct": correct, "error": error, "reason": None if correct else job.explain()}
+        return checked | self._time(job, journal)
+
+    def _time(self, job: Job, _journal: Journal) -> dict[str, Any]:
+        return vars(time_call(job.call, torch.cuda.synchronize, self._capture)) | {
             "tolerance": job.tolerance,
-            "reason": mistake,
             "resources": job.resources,
             "compiled": job.compiled,
             "matrix_opcodes": job.matrix_opcodes,

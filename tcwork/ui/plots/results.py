@@ -12,6 +12,7 @@ import plotly.graph_objects as go
 from tcwork.diagnosis.kernel_names import short_name
 from tcwork.model import gpus
 from tcwork.model.experiment import describe_fields
+from tcwork.model.measurement import has_two_methods
 from tcwork.results.comparison import Comparison
 from tcwork.results.result import Result
 from tcwork.results.roofline import Bound
@@ -48,7 +49,7 @@ class Bar(NamedTuple):
 def comparison_figure(comparison: Comparison) -> go.Figure:
     if comparison.swept:
         return sweep_lines(comparison.results, comparison.swept)
-    return stacked_bars(list(map(_bar, comparison.results, words.labels_of(comparison))))
+    return stacked_bars(_bars(comparison.results, words.labels_of(comparison)))
 
 
 def has_bars(results: Sequence[Result]) -> bool:
@@ -63,14 +64,26 @@ def kernel_bars(results: Sequence[Result], labels: Sequence[str]) -> go.Figure:
     If the first was not recorded, its bounds and the nearest recorded runs take its place, and then as many of the
     rest as there is room for.
     """
-    first, bars = results[0], list(map(_bar, results, labels))
+    first = results[0]
     if first.source:
-        return stacked_bars(bars)
+        return stacked_bars(_bars(results, labels))
+    others = first.forecast.shown
+    drawn = _bars([*results, *others], [*labels, *(words.other_run(first, run) for run in others)])
+    bars = drawn[: len(results)]
     opening = f"{gpus.short_name(first.device.name)}: bound" if first.forecast.elsewhere else "Bound"
     in_its_place = [_bound_bar(f"{opening} on {words.cores_of(first, bound)}", bound) for bound in first.shown_bounds]
-    in_its_place += [_other_bar(first, run) for run in first.forecast.shown]
+    in_its_place += [_other_bar(first, run, bar) for run, bar in zip(others, drawn[len(results) :], strict=True)]
     room = max(_MOST_ROWS - len(in_its_place), 0)
     return stacked_bars([*(in_its_place or bars[:1]), *bars[1:][:room]], "Time")
+
+
+def _bars(results: Sequence[Result], labels: Sequence[str]) -> list[Bar]:
+    """The bars of one plot. If they were timed by two methods, the older ones say so."""
+    bars = list(map(_bar, results, labels))
+    if not has_two_methods(result.measurement for result in results):
+        return bars
+    pairs = zip(bars, results, strict=True)
+    return [bar._replace(label=bar.label + words.older_method(result.measurement)) for bar, result in pairs]
 
 
 def _bar(result: Result, label: str) -> Bar:
@@ -83,9 +96,8 @@ def _bar(result: Result, label: str) -> Bar:
     return Bar(label, segments, words.outcome(result))
 
 
-def _other_bar(missing: Result, run: Result) -> Bar:
+def _other_bar(missing: Result, run: Result, bar: Bar) -> Bar:
     """A recorded run beside one that is missing. Another GPU's is pale, since the bounds do not hold for it."""
-    bar = _bar(run, words.other_run(missing, run))
     if run.device.name == missing.device.name:
         return bar
     return bar._replace(segments=[segment._replace(role="elsewhere") for segment in bar.segments])
