@@ -48,6 +48,7 @@ class Candidate:
     context: str = ""  # the context manager that it puts around the whole step, if it does
     hides_modules: bool = False  # whether hooks on the modules no longer run
     is_global: bool = False  # whether other threads would get it too
+    wraps_the_model: bool = False  # and so must come after the lines for its layers, in case it is one itself
     is_a_graph: bool = False  # which goes around all else
     needs_a_scaler: bool = False  # a trial stands in for it, since the user must edit the step to add one
     obstacle: str = ""  # why it cannot be tried
@@ -59,7 +60,7 @@ class Candidate:
 
 
 def in_order(candidates: Sequence[Candidate]) -> list[Candidate]:
-    return sorted(candidates, key=lambda candidate: candidate.is_a_graph)
+    return sorted(candidates, key=lambda candidate: (candidate.is_a_graph, candidate.wraps_the_model))
 
 
 def code_of(candidates: Sequence[Candidate]) -> str:
@@ -278,7 +279,8 @@ class Candidates:
                 is_own = "forward" in vars(module)
                 lines.append(f'wrap_{"own_" * is_own}forward({name}, "{mark}", {wrapper.format(model=name)})')
                 definitions.append(pasted.WRAP_OWN_FORWARD if is_own else WRAP_FORWARD)
-            return Candidate(id, title, "\n".join(lines), where, tuple(dict.fromkeys(definitions)), mark)
+            needed = tuple(dict.fromkeys(definitions))
+            return Candidate(id, title, "\n".join(lines), where, needed, mark, wraps_the_model=True)
         step = self.step_name
         line = f"{step} = {wrapper}({step})" if step else f"with {wrapper}:\n    ...  # the code that you tuned"
         if self.survey.has_backward:

@@ -43,6 +43,7 @@ class Outcome(Enum):
     WRONG = auto()
     FAILED = auto()
     NOT_TRIED = auto()
+    DROPPED = auto()  # for a later change
 
 
 _CALL_FOR_A_FALLBACK = (Outcome.WRONG, Outcome.FAILED, Outcome.NOT_TRIED)
@@ -278,8 +279,10 @@ class Search:
             if without and is_doubtful and not self._is_out_of_time(runs=8):
                 self._progress(f"checking that {candidate.title} is still needed")
                 with suppress(Exception):  # the others need it, then
-                    is_right = not self._agreement(without).complaint
-                    is_needed = not is_right or self._race(without, self.kept).is_won
+                    if self._agreement(without).complaint:
+                        continue
+                    times = self._race(without, self.kept)
+                    is_needed = times.is_won if candidate.costs_precision else times.gain >= WORTH_A_SWITCH
                     if not (is_needed or self._judge.check_replay(without)):
                         self._drop(candidate, "It adds nothing to the changes that were kept.")
                         self.kept, without = without, self.kept
@@ -290,7 +293,7 @@ class Search:
         self._deadline, self.compile_seconds = math.inf, 0  # the user asked for this wait
         base = [candidate for candidate in self.kept if not candidate.is_a_graph]
         graph = [candidate for candidate in self.kept if candidate.id == CUDA_GRAPH.id]
-        for candidate in list(self.candidates.compiled())[: None if base == self.kept else 1]:
+        for candidate in list(self.candidates.compiled())[: 1 if graph else None]:
             plain = [*base, candidate]
             self._progress(COMPILING)
             start = self._now()
@@ -302,6 +305,8 @@ class Search:
             self.compile_seconds += self._now() - start
             self._progress(f"trying {candidate.title}")
             attempt = self._check_and_race(setup := [*graph, *plain], math.inf)
+            if graph and attempt.outcome in _CALL_FOR_A_FALLBACK:
+                attempt = self._check_and_race(setup := plain, math.inf)
             if attempt.outcome is Outcome.NO_GAIN and attempt.gain >= WORTH_A_SWITCH:
                 attempt = attempt._replace(outcome=Outcome.KEPT, reason="")  # the user asked for it
             self._attempts[candidate.id] = candidate, attempt
@@ -325,7 +330,7 @@ class Search:
 
     def _drop(self, candidate: Candidate, reason: str) -> None:
         attempt = self._attempts[candidate.id][1]
-        self._attempts[candidate.id] = candidate, attempt._replace(outcome=Outcome.FAILED, reason=reason)
+        self._attempts[candidate.id] = candidate, attempt._replace(outcome=Outcome.DROPPED, reason=reason)
 
     def _is_out_of_time(self, runs: int) -> bool:
         """Whether this many more runs would leave too little time for the final timing."""

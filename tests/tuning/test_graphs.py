@@ -266,6 +266,15 @@ def test_a_graph_goes_with_the_changes_that_each_trial_makes_anew(monkeypatch, r
     assert {"channels-last", "autocast-bf16", "pad-30", graph} <= set(ids(tuning.changes)), str(tuning)
 
 
+def test_a_graph_that_is_refused_in_fp32_is_tried_again_in_16_bits(monkeypatch):
+    fake_graphs(monkeypatch)
+    clock = Clock(tick=0.1)
+    names = training_step("cpu", clock, reads_the_loss=True)
+    charge(names["model"], clock, plain=0.2, bf16=0.1)
+    names["model"][0].register_forward_hook(lambda _, x, y: y + 0 * y.sum().item() if y.dtype == torch.float32 else y)
+    assert ids(tune(names["step"], clock).changes) == ["autocast-bf16", "graphed-model"]
+
+
 @pytest.mark.gpu
 def test_a_capture_that_fails_after_all_leaves_the_gpu_usable():
     def step():

@@ -154,6 +154,31 @@ def test_a_named_layer_is_padded_and_the_right_size_is_suggested():
     assert type(net["head"]) is nn.Linear
 
 
+def test_a_model_that_is_one_layer_gets_both_autocast_and_padding():
+    clock, x = Clock(), torch.randn(16, 64)
+    net = nn.Linear(64, 30)
+
+    def step():
+        clock.spend(20 - 10 * hasattr(net, "uses_autocast_bf16") - 5 * hasattr(net, "uses_padding"))
+        return net(x).detach()
+
+    plain, tuning = step(), tune(step, clock)
+    assert ids(tuning.changes) == ["autocast-bf16", "pad-30"]
+    exec(tuning.code, {"torch": torch, "net": net})
+    assert torch.equal(step(), step().bfloat16().float())
+    assert not torch.equal(step(), plain)
+
+
+def test_layers_that_share_an_odd_size_are_one_edit():
+    clock, x = Clock(), torch.randn(256, 512).bfloat16()
+    net = nn.Sequential(nn.Linear(512, 1001), nn.Linear(1001, 512)).bfloat16()
+    (edit,) = tune(inference(charge(net, clock, plain=20), x), clock).suggestions
+    assert [line.split("  #")[0][8:] for line in edit.line.splitlines()] == [
+        "nn.Linear(512, 1008)",
+        "nn.Linear(1008, 512)",
+    ]
+
+
 def test_a_suggestion_adds_up_the_replays_of_all_its_calls():
     clock, (q, k, v) = Clock(), torch.randn(3, 2, 4, 257, 64).bfloat16()
 

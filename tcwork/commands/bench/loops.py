@@ -107,6 +107,44 @@ def autoencoder(is_fixed: bool) -> Step:
     return _training(Autoencoder(), loss_of, is_fixed)
 
 
+def recommender(is_fixed: bool) -> Step:
+    """Most of its time goes to the optimizer, which passes over every row of the tables."""
+    tables = (nn.Embedding(200_000, 64) for _ in range(24))
+    parts = nn.ModuleList([*tables, nn.Sequential(nn.Linear(24 * 64, 1024), nn.ReLU(), nn.Linear(1024, 1))])
+    ids, clicks = torch.randint(200_000, (24, 8192)), torch.rand(8192, 1).round()
+
+    def loss_of(model: nn.ModuleList) -> torch.Tensor:
+        features = torch.cat([table(column) for table, column in zip(model, ids, strict=False)], 1)
+        return F.binary_cross_entropy_with_logits(model[-1](features), clicks)
+
+    step = _training(parts, loss_of, is_fixed)
+    return captured(step) if is_fixed else step
+
+
+def fourier_operator(is_fixed: bool) -> Step:
+    """Its complex weights rule out bf16 and a fused optimizer."""
+
+    class Spectral(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.local, self.modes = nn.Conv2d(64, 64, 1), nn.Parameter(torch.rand(64, 64, 16, 16).cfloat() / 64**2)
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            low = torch.einsum("bixy,ioxy->boxy", torch.fft.rfft2(x)[..., :16, :16], self.modes)
+            return F.gelu(torch.fft.irfft2(low, x.shape[-2:]) + self.local(x))
+
+    def step() -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = F.mse_loss(model(fields), targets)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    model, (fields, targets) = nn.Sequential(*(Spectral() for _ in range(4))), torch.randn(2, 16, 64, 48, 48)
+    optimizer = torch.optim.Adam(model.parameters(), capturable=is_fixed)
+    return captured(step) if is_fixed else step
+
+
 def gan(is_fixed: bool) -> Step:
     def stage(convolution: Any, inputs: int, outputs: int) -> nn.Module:
         return nn.Sequential(convolution(inputs, outputs, 4, 2, 1, bias=False), nn.BatchNorm2d(outputs), nn.LeakyReLU())

@@ -151,6 +151,8 @@ CASES = {
     "Autoencoder": Case(loops.autoencoder),
     "ResNet-18, logged": Case(loops.logged_resnet),
     "Narrow MLP": Case(loops.narrow_mlp),
+    "Recommender": Case(loops.recommender),
+    "Fourier operator": Case(loops.fourier_operator),
     "GAN": Case(loops.gan),
     "Decoding": Case(lambda is_fixed: loops.decoding(_llama(4, "sdpa"), is_fixed)),
     "Trained PINN": Case(loops.trained_pinn, is_trap=True),
