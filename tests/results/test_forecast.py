@@ -28,7 +28,7 @@ def menus(experiment):
     [
         (tc.Attention("path=torch backend=math batch=4 heads=16 seq=256 head_dim=64"), "it runs on CUDA cores"),
         (tc.Matmul("8192x50257x768"), "it runs on Tensor Cores"),
-        (tc.Matmul(b_layout="col_major", m=4095, n=3072, k=768), "it runs on Tensor Cores"),
+        (tc.Matmul(b_layout="col_major", m=4093, n=3072, k=768), "it runs on Tensor Cores"),
         (tc.Attention(path="torch", mask="causal", batch=1, heads=12, seq=515), "it runs on Tensor Cores"),
         (INT8.replace(c=133), "it is refused"),
         (INT8.replace(c=172), "it runs on CUDA cores"),

@@ -68,7 +68,7 @@ def test_fp32_attention_has_a_measured_fix():
 
 
 @pytest.mark.parametrize("gpu", [None, "T4", "A100", "RTX 4090"])
-@pytest.mark.parametrize("m", [2, 8, 16])
+@pytest.mark.parametrize("m", [3, 7, 15])
 def test_a_skinny_matmul_pads_its_weight_once(gpu, m):
     result = tc.run(tc.Matmul(m=m, n=30522, k=768, b_layout="col_major"), gpu=gpu)
     assert [finding.id for finding in result.findings] == ["unaligned-size", "memory-bound"]
@@ -159,7 +159,7 @@ def test_joined_changes_give_each_cost_once():
 def test_a_panel_applies_unmeasured_advice_and_drops_another_layers_bar():
     panel = tc.playground(tc.Matmul(m=4096, n=4096, k=4096))
     panel.wait()
-    panel.select(skinny := tc.Matmul(m=8, n=30522, k=768, b_layout="col_major"))
+    panel.select(skinny := tc.Matmul(m=7, n=30522, k=768, b_layout="col_major"))
     panel.wait()
     assert not panel.apply_fix.disabled
     panel.apply_fix.click()

@@ -373,11 +373,11 @@ def test_the_fewest_other_controls_move():
 def test_a_real_layer_keeps_its_type_at_another_size_and_a_button_leads_to_a_recorded_run():
     layer = tc.Matmul("512x3072x768 b_layout=col_major")  # GPT-2's MLP up
     panel = tc.playground(layer)
-    panel.controls["m"].value = 1000
-    assert (panel.wait().experiment, panel.wait().source) == (layer.replace(m=1000), None)
+    panel.controls["n"].value = 4088
+    assert (panel.wait().experiment, panel.wait().source) == (layer.replace(n=4088), None)
     assert "Expected: it runs on Tensor Cores" in shown(panel)
     assert bar_labels(panel)[0].startswith("Bound on Tensor Cores")
-    assert f"m=512 ({words.outcome(tc.run(layer))})" in str(panel._nearest.children)
+    assert f"n=3072 ({words.outcome(tc.run(layer))})" in str(panel._nearest.children)
     panel._nearest.children[1].click()
     assert (panel.wait().source, panel.wait().experiment.dtype) == ("recorded", layer.dtype)
 
@@ -440,7 +440,7 @@ def test_the_gpu_menu_takes_any_gpu_by_name_and_says_why_it_refuses_one():
         (INT8.replace(c=172), ["Expected: it runs on CUDA cores", "C = 172"]),
         (tc.GraphMatmul(engine=5, m=1536), ["cannot tell", "refused. They show <code>fixed-engine", "engine=A"]),
         (tc.GraphMatmul("1536x64x200 engine=5 alignment=4"), ["cannot tell", "like this one, it is refused"]),
-        (tc.Conv("64x3x224x224 k=64 r=7 stride=2 api=torch"), ["<code>c=8</code>, but it did not help with"]),
+        (tc.Conv("48x3x224x224 k=64 r=7 stride=2 api=torch"), ["<code>c=8</code>, but it did not help with"]),
     ],
 )
 def test_a_typed_shape_gets_an_expectation_and_neighbours_with_its_finding(experiment, said):
