@@ -44,7 +44,8 @@ def details(tuning: ScriptTuning) -> Block:
     rows = [row for together in measured_together(tuning.changes) for row in _kept_rows(together)]
     shown = blocks.spaced(blocks.div("tcw-trials", blocks.table(_HEADER, rows))) if rows else NOTHING
     shown += blocks.joined(map(blocks.soft, dict.fromkeys(change.reason for change in tuning.changes)))
-    shown += tunings.details(replace(tuning, changes=[], before_us=tuning.after_us))
+    rejected = [replace(trial, line=f"# {trial.where}\n{trial.line}") for trial in tuning.rejected]
+    shown += tunings.details(replace(tuning, changes=[], rejected=rejected))
     return shown + blocks.soft(_OF_THE_SEARCH if any(trial.wall_us for trial in tuning.rejected) else "")
 
 

@@ -1,14 +1,12 @@
 """Runs scripts on the CPU, under the limits of a container if asked, and notes what a folder holds."""
 
 import ctypes
-import os
+import platform
 import struct
 from pathlib import Path
 
-import pytest
-
 _libc = ctypes.CDLL(None)
-needs_landlock = pytest.mark.skipif(_libc.syscall(444, None, 0, 1) < 0, reason="the kernel has no Landlock")
+_MOUNT, _UNSHARE, PTRACE = (40, 97, 117) if platform.machine() == "aarch64" else (165, 272, 101)
 
 
 def cpu_machine(device):
@@ -17,13 +15,14 @@ def cpu_machine(device):
     return CpuMachine(H100, device)
 
 
-def forbid_mounts(layers=1):
-    """As in Docker: Landlock forbids every mount. With 16 layers, its most, it cannot be used again either."""
+def forbid_mounts(*other_calls):
+    """As in Docker, a seccomp filter makes those system calls fail."""
+    rules = [(0x20, 0, 0, 0)]
+    for number in (_MOUNT, _UNSHARE, *other_calls):
+        rules += [(0x15, 0, 1, number), (0x06, 0, 0, 0x50001)]
+    code = b"".join(struct.pack("HBBI", *rule) for rule in (*rules, (0x06, 0, 0, 0x7FFF0000)))
     _libc.prctl(38, 1, 0, 0, 0)
-    for _ in range(layers):
-        rules = _libc.syscall(444, struct.pack("Q", 1 << 11 | 1 << 13), ctypes.c_size_t(8), 0)
-        _libc.syscall(445, rules, 1, struct.pack("=Qi", 1 << 13, os.open("/", os.O_PATH)), 0)  # moves stay allowed
-        assert _libc.syscall(446, rules, 0) == 0
+    assert _libc.prctl(22, 2, (ctypes.c_char_p * 2)(len(rules) + 1, code), 0, 0) == 0
 
 
 def drop_privileges():

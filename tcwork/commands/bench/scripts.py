@@ -20,6 +20,7 @@ from tcwork.tuning.scripts.tuner import job_for, tune_script
 
 FOLDER = Path(__file__).with_name("user_scripts")
 _LEAST_SHARE, _REPORTED_WITHIN, _MOST_SECONDS, _SIDE_BY_SIDE = 0.85, 0.15, 60, 6
+_TITLES = "Script", "As written", "Expert", "Reported", "Patched", "Share of its saving", "Tuning", "Advice", "Targets"
 _CAN_GAIN = 0.1  # of the time, that the expert must save
 
 _FLAGS = 'torch.set_float32_matmul_precision("high"); torch.backends.cudnn.benchmark = True'
@@ -184,18 +185,7 @@ def script_row(name: str, turn: threading.Lock) -> list[str]:
 
 def print_table(names: list[str]) -> None:
     """The scripts start up side by side, and take turns on the GPU."""
-    titles = (
-        "Script",
-        "As written",
-        "Expert",
-        "Reported",
-        "Patched",
-        "Of the expert's saving",
-        "Tuning",
-        "Advice",
-        "Targets",
-    )
-    print(markdown_row(titles), markdown_row(["---"] * len(titles)), sep="\n")
+    print(markdown_row(_TITLES), markdown_row(["---"] * len(_TITLES)), sep="\n")
     turn = threading.Lock()
     with ThreadPoolExecutor(_SIDE_BY_SIDE) as pool:
         rows = {pool.submit(script_row, name, turn): name for name in names}

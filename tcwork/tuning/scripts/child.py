@@ -24,30 +24,20 @@ from tcwork.auditing.undo.side_effects import allow_side_effects
 from tcwork.model.errors import TcworkError, message_for
 from tcwork.tuning import Settings
 from tcwork.tuning.report import tuning_from_dict
-from tcwork.tuning.scripts import guards, sources
-from tcwork.tuning.scripts.mirror import Mirror
+from tcwork.tuning.scripts import guards, mirror, sources
 from tcwork.tuning.scripts.runs import Job, Timing
-from tcwork.tuning.scripts.sandbox import MIRROR
 from tcwork.tuning.scripts.stack import Stack
 from tcwork.tuning.scripts.steps import Recorder, Step, seed_all
 from tcwork.tuning.scripts.timing import Timer
 from tcwork.tuning.timing import Machine
 from tcwork.tuning.tuner import tune_on
 
-_TRAINS = re.compile(r"backward\(|\.fit\(|\.train\(\)|\boptim\.")
+_TRAINS = re.compile(r"\.(backward\(|fit\(|train\(\))")
 _NO_LOOP = (
     "The script ended without {}. tcwork needs a PyTorch loop of at least five weight updates or model calls, or a "
     "call of `generate`. Check its arguments, which go after `--`."
 )
 _ON_THE_CPU = "The script runs its model on the CPU. Move the model and its batches to the GPU first."
-_NATIVE_WRITE = (
-    "\nThis system allows no overlay mount, so tcwork refuses native code a write to your files. Give the script a "
-    "new output folder."
-)
-_OUTSIDE = (
-    "The script was about to change {path}{{}}, so it was stopped. This system allows no overlay mount, so only "
-    "relative paths, `~` and paths in the arguments can be redirected. Use one of those."
-)
 
 
 class Child:
@@ -56,19 +46,13 @@ class Child:
         self._job: Job = channel.recv()
         self._stack = Stack(self._job.edited)
         self._recorder: Recorder | None = None
-        self._expected = Event.FORWARD  # the least that its loop seems to do
+        self._expected: Event | None = None  # the least that its loop seems to do
         self._started: float | None = None  # when the first iteration ended
         self._awaits_its_turn = bool(self._job.turn)
 
     def run(self) -> NoReturn:
-        script, args = self._job.script, self._job.args
-        if root := os.environ.pop(MIRROR, None):
-            mirror = Mirror(Path(root), self._refuse)
-            script, args = mirror.enter(script, args)
-            self._stack.real = mirror.real
+        script = mirror.redirect(self._job.script) if mirror.ROOT else self._job.script
         guards.install(self._stop)
-        if _TRAINS.search("".join(sources.units_of(script).values())):
-            self._expected = Event.BACKWARD
         seed_all(0)  # so that the runs' losses can be compared
         iterations, finish = getattr(self, f"_{self._job.task}")()
         self._iterations = iterations
@@ -76,7 +60,7 @@ class Child:
         with iterations.following():
             iterations.wrap(torch.optim.Optimizer, "__init__", self._build_an_optimizer)
             try:
-                sources.run(script, args, self._compile)
+                sources.run(script, self._job.args, self._compile)
             except SystemExit as ending:
                 if ending.code:
                     said = f"with status {ending.code}." if isinstance(ending.code, int) else f"with: {ending.code}"
@@ -84,8 +68,7 @@ class Child:
             except TcworkError as error:
                 self._send("stopped", str(error))
             except BaseException as error:
-                is_refused = root and "Permission denied" in str(error)
-                self._send("failed", _failure(error) + (_NATIVE_WRITE if is_refused else ""))
+                self._send("failed", _failure(error))
             self._finish(finish)
         lacking = "enough iterations" if iterations.count >= 0 else "training or calling a model"
         self._send("failed", _NO_LOOP.format(lacking))
@@ -115,13 +98,14 @@ class Child:
         self._started = self._started or time.monotonic()
         frame = timing.place and self._stack.frame_at(timing.place)
         variables = frame.f_globals | dict(frame.f_locals) if frame else {"torch": torch}
+        names = variables.keys() - ({"torch"} if not frame or frame.f_globals.get("torch") is not torch else set())
         limits = self._job.tolerance, self._job.compile, self._job.search_s
         settings = Settings(*limits, self._progress, variables, step.use_batch, in_a_loop=True)
         machine = self._job.machine(self._recorder.device) if self._job.machine else _machine_of(self._recorder.device)
-        return tuning_from_dict(tune_on(machine, step, settings).to_dict()), variables.get("torch") is torch
+        return tuning_from_dict(tune_on(machine, step, settings).to_dict()), names
 
     def _compile(self, file: str) -> CodeType | None:
-        unit, timing = self._stack.real(file), self._job.timing
+        unit, timing = sources.unit_of(file), self._job.timing
         if self._recorder and timing and timing.loop and timing.loop.unit == unit:
             return self._recorder.hooked(file, sources.parse(unit, sources.text_of(unit)), timing.loop)
         return sources.compiled(file, self._stack.tree(unit)) if unit in self._job.edited else None
@@ -141,11 +125,13 @@ class Child:
     def _finish_unless_training_is_due(self, iterations: Iterations, result: Callable[[], object]) -> None:
         """Finishes, unless this may be an evaluation that comes before the training."""
         if self._job.timing:
-            is_due = iterations.kind < Event[self._job.timing.kind]
-        else:
-            is_due = iterations.kind < self._expected
-            is_due &= self._seconds < self._job.budget_s / 3
-        if not is_due:
+            self._expected = Event[self._job.timing.kind]
+        elif self._seconds > self._job.budget_s / 3:
+            self._expected = Event.FORWARD
+        elif self._expected is None:
+            code = "".join(map(sources.text_of, self._stack.units()))
+            self._expected = Event.BACKWARD if _TRAINS.search(code) else Event.FORWARD
+        if iterations.kind >= self._expected:
             self._finish(result)
 
     def _finish(self, result: Callable[[], object]) -> None:
@@ -168,9 +154,6 @@ class Child:
     def _progress(self, doing: str) -> None:
         self._channel.send(("progress", doing))
 
-    def _refuse(self, path: str) -> None:
-        self._stop(_OUTSIDE.format(path=path.replace("{", "{{").replace("}", "}}")))
-
     def _stop(self, message: str) -> None:
         lines = [f" at `{Path(unit).name}:{line}`" for unit, line in self._stack.lines()]
         self._send("stopped", message.format(lines[-1] if lines else ""))
@@ -190,7 +173,7 @@ def _failure(error: BaseException) -> str:
     said = "".join([*traceback.format_list(frames[-4:]), *traceback.format_exception_only(error)]).rstrip()
     if re.search(r"\b(LOCAL_RANK|RANK|WORLD_SIZE|MASTER_ADDR)\b", str(error)):
         return guards.SEVERAL_RANKS.format(", or expects to be one of them")
-    return f"The script failed:\n{said}"
+    return f"The script failed:\n{said.replace(mirror.ROOT, '')}"
 
 
 if __name__ == "__main__":

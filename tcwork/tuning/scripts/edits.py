@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import difflib
 import io
 import os
 import re
+import symtable
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -31,19 +33,15 @@ _SETTINGS: dict[str, dict[str, Keywords]] = {
         "compile": {"torch_compile": True},
     },
 }
-_EXPORT = r"torch\.save\((?![^)]*state_dict)|pickle\.dump|torch\.(jit|onnx|export)"
 # A check runs only the start of the loop. Where the code has one of these, a setting could break what comes later.
 _HAZARDS = {
     # Lightning returns 16-bit tensors from every step, and NumPy has no bf16.
     ("lightning", "autocast"): r"(?<!\.float\(\))\.cpu\(|(?<!\.float\(\)\.cpu\(\))\.numpy\(|to\(.cpu|\.predict\("
     r"|BCELoss|binary_cross_entropy\(",
     # Accelerate replaces the model's `forward`.
-    ("transformers", "autocast"): rf"{_EXPORT}|deepcopy\(",
+    ("transformers", "autocast"): r"(torch\.save|(pickle|joblib|dill)\.dumps?)\((?![\w.]+\.state_dict\(\))"
+    r"|\.(jit|onnx|export)\b|deepcopy\(",
 }
-# Unlike `_EXPORT`, this passes over a checkpoint's dict and other data, since it costs the user a change.
-_WHOLE_MODEL = r"(torch\.save|pickle\.dump)\(\s*[\w.]*(?i:model|net|module)\w*\s*,|torch\.jit\.script\("
-# A scaler goes on treating an optimizer as fused after an older checkpoint has switched that off.
-_SCALER = r"GradScaler|NativeScaler|fp16|(?<!bf)16-mixed|precision\W+16|mixed_precision"
 
 
 class Edit(NamedTuple):
@@ -63,17 +61,17 @@ class Form(NamedTuple):
 
 
 class Editor:
-    def __init__(self, script: Path, timing: Timing, has_torch: bool) -> None:
-        self._script, self._timing, self._has_torch = script, timing, has_torch
-        self._units = {unit: sources.text_of(unit) for unit in (*sources.units_of(script), *timing.units)}
-        self._code = "\n".join(self._units.values())
-        self.has_a_scaler = bool(re.search(_SCALER, self._code))
-        self.may_export_the_model = bool(re.search(_WHOLE_MODEL, self._code))
+    def __init__(self, timing: Timing, names: set[str]) -> None:
+        self._timing, self._names = timing, names  # that are known in front of the loop
+        self._units = {unit: sources.text_of(unit) for unit in timing.units}
+        self.has_a_scaler = timing.has_a_scaler
 
     def as_a_setting(self, id: str) -> Form | None:
         """The change as an argument of the framework or of the optimizers, if it can safely be one."""
         hazard = _HAZARDS.get((self._timing.framework, id.partition("-")[0]))
-        if (hazard and re.search(hazard, self._code)) or (id == "fused-optimizer" and self.has_a_scaler):
+        if hazard and re.search(hazard, "".join(self._units.values())):
+            return None
+        if id == "fused-optimizer" and self.has_a_scaler:  # which fails once an older checkpoint switches that off
             return None
         if id == "fused-optimizer" and all(calls := self._timing.optimizer_calls):
             return self._keywords(calls, {"fused": True})
@@ -97,11 +95,13 @@ class Editor:
         text = sources.text_of(place.unit)
         lines = _lines(text)
         indent = lines[place.line - 1][: place.column]
-        if indent.strip():  # it shares its line with another statement
+        definitions = [*([] if "torch" in self._names else ["import torch"]), *definitions]
+        symbols = symtable.symtable("\n".join([*definitions, statements]), "", "exec").get_symbols()
+        needed = {symbol.get_name() for symbol in symbols if not symbol.is_local()}
+        if indent.strip() or needed - {*self._names, *dir(builtins)}:  # the first if it shares its line
             return None
         outer = next(node for node in sources.parse(place.unit, text).body if (node.end_lineno or 0) >= place.line)
         top = min(node.lineno for node in (outer, *getattr(outer, "decorator_list", ())))
-        definitions = [*([] if self._has_torch else ["import torch"]), *definitions]
         ending = "\r\n" if "\r\n" in text else "\n"
 
         def before(line: int, code: str, order: int) -> Edit:

@@ -50,10 +50,6 @@ def install(stop: Callable[[str], None]) -> None:
     for owner, name in ((socket.socket, "send"), (socket.socket, "sendall"), (ssl.SSLSocket, "send")):
         _before(owner, name, partial(_before_sending, stop))
     _before(ssl.SSLObject, "write", partial(_before_sending, stop))
-    # It opens its file in native code, and a mirror must copy that first.
-    _before(
-        torch.serialization._open_zipfile_writer_file, "__init__", lambda _, name: sys.audit("os.truncate", name, 0)
-    )
     _before(torch.multiprocessing, "spawn", partial(_before_spawning, stop))
     _before(torch.multiprocessing, "start_processes", partial(_before_spawning, stop))
     _before(torch.distributed, "init_process_group", partial(_before_joining, stop))

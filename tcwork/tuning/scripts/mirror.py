@@ -1,107 +1,160 @@
-"""Stands in for an overlay where there is only Landlock: a tree of links to the user's files, copied before a write.
+"""Stands in for an overlay: a tree of links to the user's files, each of which is copied before it is changed.
 
-The script gets its folder, its home and its arguments as paths in that tree. Landlock refuses whatever this misses.
+A seccomp filter holds up each system call that could change a file. The supervisor, which traces the script, then makes
+the copy, or fails the call if its path is outside the mirror. `redirect` keeps the script's paths inside.
 """
 
 from __future__ import annotations
 
+import ctypes
 import os
+import platform
 import re
 import shutil
+import signal
+import struct
 import sys
-import threading
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial, update_wrapper
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
+from unittest.mock import patch
 
-# Python's audit events, each with the places of its paths and of their folders' descriptors.
-_CHANGES: dict[str, tuple[tuple[int, int | None], ...]] = {
-    **dict.fromkeys(["open", "os.truncate", "sqlite3.connect"], ((0, None),)),
-    **dict.fromkeys(["os.remove", "os.rmdir", "shutil.rmtree"], ((0, 1),)),
-    **dict.fromkeys(["os.mkdir", "os.chmod"], ((0, 2),)),
-    **dict.fromkeys(["os.utime", "os.chown"], ((0, 3),)),
-    "os.rename": ((0, 2), (1, 3)),
-    "os.symlink": ((1, 2),),
-    "os.link": ((1, 3),),
-}
-_KEEP_THE_CONTENT = ("os.remove", "os.rename", "os.mkdir", "os.symlink")
-_OF_THE_SYSTEM = re.compile(r"/proc/|/dev/(?!shm/(?!pym-))")  # multiprocessing keeps its heap in /dev/shm/pym-*
-_SMALL_BYTES, _FEW_FILES = 2**20, 200
-_CACHES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TRITON_CACHE_DIR")
+libc = ctypes.CDLL(None, use_errno=True)
+ROOT = os.environ.get("TCWORK_MIRROR", "")  # empty in a process that does not run in a mirror
+
+# The system calls, by their arguments: a path (p), one to remove (r), a folder to enter or make (e), the next path's
+# folder (d), and flags (f). Then the filter's name for the processor, and the registers of a call and its arguments.
+_X86 = {"pf": [2], "dpf": [257], "r": [87], "dr": [263], "pp": [82, 86], "dpdp": [264, 265, 316], "e": [80, 83]}
+_X86 |= {"de": [258], "-p": [88], "-dp": [266], "dp": [259, 260, 261, 268, 280, 452]}
+_X86 |= {"p": [76, 84, 85, 90, 92, 94, 132, 133, 188, 189, 197, 198, 235]}
+_ARM = {"dpf": [56], "dr": [35], "dpdp": [37, 38, 276], "e": [49], "de": [34], "-dp": [36], "p": [5, 6, 14, 15, 45]}
+_ARM |= {"dp": [33, 53, 54, 88, 452]}
+_CALLS, _PROCESSOR, _REGISTERS = (
+    (_ARM, 0xC00000B7, (8, 0, 1, 2, 3)) if platform.machine() == "aarch64" else (_X86, 0xC000003E, (15, 14, 13, 12, 7))
+)
+_LETTERS = {number: letters for letters, numbers in _CALLS.items() for number in numbers}
+_NOT_OFFERED = 425, 437  # io_uring and openat2, whose flags the filter cannot see
+_LOAD, _IF_EQUAL, _IF_ANY_OF, _RETURN = 0x20, 0x15, 0x45, 0x06
+_ALLOW, _TRACE, _NO_SUCH_CALL = 0x7FFF0000, 0x7FF00000, 0x50026
+_SECCOMP, _NO_NEW_PRIVILEGES, _SECCOMP_EVENT = 22, 38, 7
+_TRACE_ME, _CONTINUE, _SET_OPTIONS, _GET_REGISTERS, _SET_REGISTERS = 0, 7, 0x4200, 0x4204, 0x4205
+_OPTIONS = 0x10009E  # follow seccomp, new threads, processes and programs; kill them all if we die
+_OF_THE_SYSTEM = re.compile(r"/(proc|sys)/|/dev/(?!shm/(?!torch_))")  # a loader's batches must stay in memory
+_FOLDERS = ("HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TRITON_CACHE_DIR")
+_TAKE_PATHS = (
+    "builtins.open io.open os.open os.stat os.access os.listdir os.scandir os.chdir os.mkdir os.rmdir os.remove "
+    "os.unlink os.rename os.replace os.link os.symlink os.readlink os.chmod os.utime os.truncate shutil.rmtree "
+    "sqlite3.connect torch.save safetensors.torch.save_file"
+)
 
 
-class Mirror:
-    def __init__(self, root: Path, refuse: Callable[[str], None]) -> None:
-        self._root, self._refuse, self._state = root, refuse, threading.local()
+def enter(own: Path) -> None:
+    """Confines this process, and all that it starts, to the folder above `own`. Its parent must `resume` them."""
+    rules = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _PROCESSOR), (_RETURN, 0, 0, _NO_SUCH_CALL), (_LOAD, 0, 0, 0)]
+    for number in (*_LETTERS, *_NOT_OFFERED):
+        then = [(_RETURN, 0, 0, _TRACE if number in _LETTERS else _NO_SUCH_CALL)]
+        if (flags := _LETTERS.get(number, "").find("f")) > 0:
+            writes = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+            then = [(_LOAD, 0, 0, 16 + 8 * flags), (_IF_ANY_OF, 0, 1, writes), *then, (_RETURN, 0, 0, _ALLOW)]
+        rules += [(_IF_EQUAL, 0, len(then), number), *then]
+    code = b"".join(struct.pack("HBBI", *rule) for rule in (*rules, (_RETURN, 0, 0, _ALLOW)))
+    (root := own / "mirror").symlink_to("/")
+    os.environ.update(TCWORK_MIRROR=str(root), TMPDIR=str(own))
+    os.environ.update({name: f"{root}{os.environ[name]}" for name in _FOLDERS if os.getenv(name, "")[:1] == "/"})
+    checked(libc.ptrace(_TRACE_ME, 0, None, None))
+    signal.raise_signal(signal.SIGSTOP)
+    checked(libc.prctl(_NO_NEW_PRIVILEGES, 1, 0, 0, 0))
+    checked(libc.prctl(_SECCOMP, 2, (ctypes.c_char_p * 2)(len(rules) + 1, code), 0, 0))  # type: ignore[misc]
+    os.chdir(f"{root}{Path.cwd()}")
 
-    def enter(self, script: Path, args: list[str]) -> tuple[Path, list[str]]:
-        """Moves this process into the mirror, and gives the script and its arguments as they are there."""
-        self._root.symlink_to("/")
-        self._own(self._inside(Path.cwd()))
-        os.chdir(self._inside(Path.cwd()))
-        self._own(self._inside(script))
-        os.environ["TMPDIR"] = str(self._root.parent)
-        for name in ("HOME", *_CACHES, "TORCHINDUCTOR_CACHE_DIR"):
-            if name in os.environ:
-                os.environ[name] = self._argument(os.environ[name])
-        sys.addaudithook(self._on_event)
-        return self._inside(script), ["=".join(map(self._argument, each.split("=", 1))) for each in args]
 
-    def real(self, path: str) -> str:
-        return path.replace(str(self._root), "")
-
-    def _inside(self, path: Path) -> Path:
-        return self._root / path.relative_to("/")
-
-    def _argument(self, text: str) -> str:
-        is_a_path = text.startswith("/") and os.path.isdir("/" + text.split("/")[1])  # noqa: PTH112 - Path may raise
-        return f"{self._root}{text}" if is_a_path else text
-
-    def _on_event(self, event: str, args: tuple[Any, ...]) -> None:
-        if event not in _CHANGES or getattr(self._state, "is_busy", False):
-            return
-        if event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
-            return
-        self._state.is_busy = True
+def resume(pid: int, status: int, scratch: Path) -> None:
+    """Lets a traced thread go on, after dealing with the system call at which it has stopped."""
+    event, number = status >> 16, os.WSTOPSIG(status)
+    if number == signal.SIGSTOP:  # its first stop
+        libc.ptrace(_SET_OPTIONS, pid, None, ctypes.c_long(_OPTIONS))
+    elif event == _SECCOMP_EVENT:
+        registers = (ctypes.c_int64 * 34)()
+        buffer = (ctypes.c_size_t * 2)(ctypes.addressof(registers), ctypes.sizeof(registers))
         try:
-            for place, descriptor in _CHANGES[event]:
-                if not isinstance(args[place], int):
-                    folder = args[descriptor] if descriptor else None
-                    start = Path(f"/proc/self/fd/{folder}").readlink() if folder not in (None, -1) else Path.cwd()
-                    self._before(event, Path(os.path.normpath(start / os.fsdecode(args[place]))))
-        finally:
-            self._state.is_busy = False
-
-    def _before(self, event: str, path: Path) -> None:
-        if path.is_relative_to(self._root):
-            self._own(path.parent if event == "os.remove" or (event in _KEEP_THE_CONTENT and path.is_file()) else path)
-            path = path.parent.resolve() / path.name if event in _KEEP_THE_CONTENT else path.resolve()
-        is_ours = path.is_relative_to(self._root.parents[1]) or _OF_THE_SYSTEM.match(str(path))
-        if not is_ours and not (event == "os.mkdir" and path.is_dir()):
-            self._refuse(str(path))
-
-    def _own(self, path: Path) -> None:
-        """Replaces the links on the way to a path by folders of links, and a link to a file by a copy."""
-        for part in (*reversed(path.parents), path):
-            real = Path(self.real(str(part)) or "/")
-            if not part.is_relative_to(self._root) or not part.is_symlink() or part.resolve() != real.resolve():
-                continue
-            if real.is_dir():
-                entries = list(real.iterdir())
-                part.unlink()
-                part.mkdir()
-                for entry in entries:
-                    _copy_or_link(entry, part / entry.name, may_copy=len(entries) <= _FEW_FILES)
-            elif real.is_file():
-                part.unlink()
-                shutil.copy2(real, part)
+            checked(libc.ptrace(_GET_REGISTERS, pid, ctypes.c_long(1), buffer))
+            for index in list(_refused(pid, [registers[each] for each in _REGISTERS], scratch)):
+                registers[_REGISTERS[index]] = 1  # no path is at this address, so the call fails
+                checked(libc.ptrace(_SET_REGISTERS, pid, ctypes.c_long(1), buffer))
+        except (OSError, RecursionError) as error:
+            print(f"tcwork stopped a process before a write: {error}", file=sys.stderr)
+            libc.kill(pid, signal.SIGKILL)
+    libc.ptrace(_CONTINUE, pid, None, ctypes.c_long(0 if event or number == signal.SIGSTOP else number))
 
 
-def _copy_or_link(real: Path, path: Path, *, may_copy: bool) -> None:
-    """Copies a small file at once, since native code and subprocesses write without an audit event."""
-    with suppress(OSError):
-        if may_copy and real.is_file() and real.stat().st_size < _SMALL_BYTES:
-            shutil.copy2(real, path)
-            return
-    path.symlink_to(real)
+def redirect(script: Path) -> Path:
+    """Makes Python take absolute paths in the mirror, and gives the script's own."""
+
+    def redirected(name: str, function: Any, *args: Any, **kwargs: Any) -> Any:
+        if name in ("shutil.rmtree", "sqlite3.connect") and args and os.access(args[0], os.F_OK):
+            os.utime(args[0])  # which replaces the link, since they would notice it
+        return function(*map(_inside, args), **{key: _inside(value) for key, value in kwargs.items()})
+
+    for name in _TAKE_PATHS.split():
+        with suppress(ImportError, AttributeError):
+            function = resolve_name(name)
+            patch(name, update_wrapper(partial(redirected, name, function), function)).start()
+    os.supports_follow_symlinks.add(os.stat)
+    os.utime(script)  # the modules beside it are then found in the mirror too
+    return Path(_inside(script))
+
+
+def checked(result: int) -> None:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _inside(value: Any) -> Any:
+    path = os.fsdecode(value) if isinstance(value, str | bytes | os.PathLike) else ""
+    is_outside = path[:1] == "/" and not path.startswith(ROOT.rsplit("/", 2)[0]) and not _OF_THE_SYSTEM.match(path)
+    return ROOT + path if is_outside else value
+
+
+def _refused(pid: int, call: list[int], scratch: Path) -> Iterator[int]:
+    """Copies what the call would change, and gives the place of each argument that is a path outside the mirror."""
+    letters, folder = _LETTERS[call[0]], "cwd"
+    is_emptied = "f" in letters and bool(call[len(letters)] & os.O_TRUNC)
+    for index, (letter, value) in enumerate(zip(letters, call[1:], strict=False), 1):
+        if letter == "d":
+            folder = f"fd/{number}" if (number := ctypes.c_int(value).value) >= 0 else "cwd"
+        elif letter in "per" and value:
+            with Path(f"/proc/{pid}/mem").open("rb", 0) as memory:
+                given = Path(os.fsdecode(os.pread(memory.fileno(), 4096, value).partition(b"\0")[0]))
+            start = Path() if given.is_absolute() else Path(f"/proc/{pid}/{folder}").readlink()
+            path = start / given
+            path = _own(path.parent, scratch) / path.name if letter == "r" else _own(path, scratch, is_emptied)
+            is_harmless = "e" in letters and path.is_dir()
+            if not (path.is_relative_to(scratch) or _OF_THE_SYSTEM.match(str(path)) or is_harmless):
+                print(f"tcwork kept native code from changing {path}. Use a relative path.", file=sys.stderr)
+                yield index
+
+
+def _own(path: Path, scratch: Path, is_emptied: bool = False) -> Path:
+    """Where the path leads, after each link that left the mirror has become a copy, or a folder of links."""
+    if path == path.parent:
+        return path
+    path = Path(os.path.normpath(_own(path.parent, scratch) / path.name))
+    if not path.is_relative_to(scratch) or not os.path.islink(path):  # noqa: PTH114 - Path may raise
+        return path
+    real, copy = path.parent / path.readlink(), scratch / f"copy-{os.getpid()}"
+    if Path(os.path.normpath(real)).is_relative_to(scratch):
+        return _own(real, scratch, is_emptied)
+    if real.is_dir():
+        copy.mkdir()
+        root = Path(*path.parts[: len(scratch.parts) + 2])
+        for entry in real.iterdir():  # the user's own links stay in the mirror
+            (copy / entry.name).symlink_to(f"{root}{os.path.realpath(entry)}" if entry.is_symlink() else entry)
+        path.unlink()
+    elif real.is_file():
+        copy.touch() if is_emptied else shutil.copy2(real, copy)
+    else:
+        return real
+    return copy.rename(path)

@@ -7,11 +7,10 @@ import os
 import re
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,12 +21,14 @@ from tcwork.sources.worker.client import python_command
 from tcwork.tuning.scripts import sandbox
 from tcwork.tuning.scripts.sources import Position
 
-_CHILD = "tcwork.tuning.scripts.child"
+_SANDBOX, _CHILD = sandbox.__name__, "tcwork.tuning.scripts.child"
 _LONGEST_START = 10  # times the budget
 _IDLE_TICKS, _LAST_LINES = 30, 8  # hundredths of a second on the CPU; lines of output
 _LAST_OUTPUT = "\nIts last output:\n"
+_IDLE = "The script did nothing for {:.0f} s, so it was stopped. It may wait for input or a server."
+_TOO_SLOW = "The script reached no steady PyTorch loop in {:.0f} s. A larger `budget_s` waits longer."
 _UNPROTECTED = (
-    "This system allows neither an overlay mount nor Landlock (Linux 5.13), so the script could change your files, and "
+    "This system allows neither an overlay mount nor ptrace, so the script could change your files, and "
     "was not run. Use `tc.tune(step)`, or put `with tc.watch():` around its loop."
 )
 
@@ -72,6 +73,8 @@ class Timing:
     units: list[str]  # all of the user's that were loaded
     span: Span | None = None
     pauses: int = 0  # how many iterations `paused` covers
+    has_a_scaler: bool = False
+    takes_derivatives: bool = False  # with `autograd.grad`, as for the residual of a differential equation
 
     @property
     def with_pauses_us(self) -> float:
@@ -108,7 +111,7 @@ class Runs:
                 process = self._start(theirs.fileno(), log)
             try:
                 channel.send(replace(self.job, turn=bool(self.job.turn), **changes))
-                result, seconds = self._wait(doing, process.pid, channel, log, turn, "edited" in changes)
+                result, seconds = self._wait(doing, process.pid, channel, log, turn)
             except (EOFError, ConnectionError):
                 if (status := process.wait()) == sandbox.UNPROTECTED:
                     raise TcworkError(_UNPROTECTED) from None
@@ -124,11 +127,10 @@ class Runs:
     def _start(self, descriptor: int, log: IO[bytes]) -> subprocess.Popen[bytes]:
         command, environment = python_command(_CHILD, str(descriptor))
         environment |= {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1"}
-        if self.job.compile:  # the last check then finds the compiled kernels
-            environment["TORCHINDUCTOR_CACHE_DIR"] = str(self._scratch / "inductor")
+        environment["TORCHINDUCTOR_CACHE_DIR"] = str(self._scratch / "inductor")  # so that only one run compiles
         # In its own session, so that it outlives a Ctrl-C or a kill of ours for long enough to clean up.
         return subprocess.Popen(
-            [sys.executable, "-I", "-S", "-B", sandbox.__file__, str(os.getpid()), self._scratch, *command],
+            python_command(_SANDBOX, str(os.getpid()), str(self._scratch), *command)[0],
             env=environment,
             pass_fds=[descriptor],
             start_new_session=True,
@@ -137,9 +139,7 @@ class Runs:
             stderr=log,
         )
 
-    def _wait(
-        self, doing: str, session: int, channel: Connection, log: IO[bytes], turn: ExitStack, is_edited: bool
-    ) -> Any:
+    def _wait(self, doing: str, session: int, channel: Connection, log: IO[bytes], turn: ExitStack) -> Any:
         heard = active = time.monotonic()
         limit = math.inf if self.job.compile else _LONGEST_START * self.job.budget_s
         step, activity = "starting", 0
@@ -154,22 +154,18 @@ class Runs:
                 if outcome == "turn":
                     turn.enter_context(self.job.turn)
                     channel.send(False)
-                if is_edited and not self.job.compile:  # its loop has begun, and we know how long that takes
-                    limit = self.job.budget_s / 2 + self.seconds
+                if self.job.timing and not self.job.compile:  # its loop has begun, and we know how long that takes
+                    limit = self.job.budget_s + self.seconds
                 step, heard, active = content or step, time.monotonic(), time.monotonic()
-            now = _ticks(session) + _IDLE_TICKS * os.fstat(log.fileno()).st_size
+            stats = (stat.rpartition(b") ")[2].split() for stat in sandbox.processes("stat").values())
+            now = sum(sum(map(int, fields[11:15])) for fields in stats if int(fields[3]) == session)  # CPU time
+            now += _IDLE_TICKS * os.fstat(log.fileno()).st_size
             if abs(now - activity) >= _IDLE_TICKS:
                 activity, active = now, time.monotonic()
             if (seconds := time.monotonic() - active) > max(self.job.budget_s / 2, 3):
-                said = (
-                    f"The script did nothing for {seconds:.0f} s, so it was stopped. It may wait for input or a server."
-                )
-                raise ScriptFailed(said + _last_output(log))
+                raise ScriptFailed(_IDLE.format(seconds) + _last_output(log))
             if (seconds := time.monotonic() - heard) > limit:
-                said = (
-                    f"The script reached no steady PyTorch loop in {seconds:.0f} s. A larger `budget_s` waits longer."
-                )
-                raise ScriptFailed(said + _last_output(log))
+                raise ScriptFailed(_TOO_SLOW.format(seconds) + _last_output(log))
 
 
 @contextmanager
@@ -179,17 +175,6 @@ def running(job: Job, progress: Callable[[str], None]) -> Iterator[Runs]:
         yield Runs(job, scratch, progress)
     finally:
         sandbox.remove(scratch)
-
-
-def _ticks(session: int) -> int:
-    """The CPU time of the script's processes."""
-    total = 0
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError):
-            fields = stat.read_bytes().rpartition(b") ")[2].split()
-            if int(fields[3]) == session != int(stat.parent.name):
-                total += sum(map(int, fields[11:15]))
-    return total
 
 
 def _last_output(log: IO[bytes]) -> str:

@@ -1,68 +1,63 @@
-"""Runs a command so that it can change no file and leave no process: `python sandbox.py PARENT SCRATCH COMMAND...`.
+"""Runs a command so that it can change no file and leave no process: `python -m sandbox PARENT SCRATCH COMMAND...`.
 
 The kernel enforces both, so they hold for native code and subprocesses too. The command sees each file system through
-an overlay that takes its writes. Where mounting is forbidden, as in Docker, Landlock confines its writes to the scratch
-folder, in which `mirror` stands in for the overlay. This file imports nothing of tcwork, since a process that has
-started a thread can do neither.
+an overlay that takes its writes. Where mounting is forbidden, as in Docker, a `mirror` takes them.
 """
 
 from __future__ import annotations
 
-import ctypes
 import os
 import re
 import shutil
 import signal
-import struct
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-MIRROR = "TCWORK_MIRROR"  # the variable that names the mirror's folder, if there is no overlay
-UNPROTECTED = 77  # the exit status if the kernel offers neither
+from tcwork.tuning.scripts import mirror
+from tcwork.tuning.scripts.mirror import checked, libc
 
-_libc = ctypes.CDLL(None, use_errno=True)
+UNPROTECTED = 77  # the exit status if the kernel allows neither
+
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 1, 32, 0x1000, 0x4000, 0x40000
-_LOCKED_FLAGS = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC if sys.platform == "linux" else 0
-_DEATH_SIGNAL, _SUBREAPER, _NO_NEW_PRIVILEGES = 1, 36, 38
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
-_WRITE_FILE, _CHANGE_FOLDER, _MOVE, _TRUNCATE = 0x2, 0x1FF0, 0x2000, 0x4000
+_LOCKED_FLAGS = 0xE  # nosuid, nodev and noexec
+_DEATH_SIGNAL, _SUBREAPER, _THREADS_TOO = 1, 36, 0x40000000
+_NEWS = signal.SIGTERM, signal.SIGCHLD
 _OF_THE_KERNEL = (Path("/dev"), Path("/proc"), Path("/sys"))
 _SHARED_MEMORY = Path("/dev/shm")
 
 
 def supervise(parent: int, scratch: Path, command: list[str]) -> int:
     """Runs the command until it ends, the parent dies or a SIGTERM comes, and then kills all that it started."""
-    stops: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, _: stops.append(number))
-    _libc.prctl(_SUBREAPER, 1, 0, 0, 0)  # daemons become our children
+    libc.prctl(_SUBREAPER, 1, 0, 0, 0)  # daemons become our children
+    signal.pthread_sigmask(signal.SIG_BLOCK, _NEWS)
+    libc.prctl(_DEATH_SIGNAL, signal.SIGTERM, 0, 0, 0)
     own = Path(tempfile.mkdtemp(dir=scratch))  # each run starts from the user's files
-    for confine in (_enter_overlay, _enter_landlock) if _suits_an_overlay() else (_enter_landlock, _enter_overlay):
-        if not (child := os.fork()):  # a failed attempt cannot be undone, so each has its own process
-            _libc.prctl(_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
-            try:
-                confine(scratch, own)
-                os.execv(command[0], command)
-            finally:
-                os._exit(UNPROTECTED)
-        ended = status = 0
-        while not (ended or stops) and os.getppid() == parent:
-            time.sleep(0.02)
-            ended, status = os.waitpid(child, os.WNOHANG)
-        if (code := os.waitstatus_to_exitcode(status)) != UNPROTECTED:
+    status = 0
+    for confine in (_enter_overlay, mirror.enter) if _suits_an_overlay() else (mirror.enter, _enter_overlay):
+        if os.getppid() != parent or (status := _run(command, confine, own)) != UNPROTECTED:
             break
     with suppress(ChildProcessError):  # which says that none is left
         while True:
-            for orphan in _children():
-                os.kill(orphan, signal.SIGKILL)
-            os.wait()
+            for pid, facts in processes("status").items():
+                if re.search(rb"\n(PPid|TracerPid):\t%d\n" % os.getpid(), facts):
+                    libc.kill(pid, signal.SIGKILL)
+            os.waitpid(-1, _THREADS_TOO)
     remove(own if os.getppid() == parent else scratch)
-    return code if code >= 0 else 128 - code
+    return status if status >= 0 else 128 - status
+
+
+def processes(file: str) -> dict[int, bytes]:
+    """That file of /proc, for each process."""
+    found = {}
+    for path in Path("/proc").glob(f"[0-9]*/{file}"):
+        with suppress(OSError):
+            found[int(path.parent.name)] = path.read_bytes()
+    return found
 
 
 def remove(folder: Path) -> None:
@@ -74,11 +69,22 @@ def remove(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _children() -> Iterator[int]:
-    for process in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208
-        with suppress(OSError):
-            if int(Path("/proc", process, "stat").read_bytes().rpartition(b") ")[2].split()[1]) == os.getpid():
-                yield int(process)
+def _run(command: list[str], confine: Callable[[Path], None], own: Path) -> int:
+    if not (child := os.fork()):  # a failed attempt to confine cannot be undone, so each has its own process
+        try:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _NEWS)
+            libc.prctl(_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
+            confine(own)
+            os.execv(command[0], command)
+        finally:
+            os._exit(UNPROTECTED)
+    while signal.sigwait(_NEWS) == signal.SIGCHLD:
+        for pid, status in iter(lambda: os.waitpid(-1, os.WNOHANG | _THREADS_TOO), (0, 0)):
+            if os.WIFSTOPPED(status):
+                mirror.resume(pid, status, own.parent)
+            elif pid == child:
+                return os.waitstatus_to_exitcode(status)
+    return -signal.SIGTERM
 
 
 def _suits_an_overlay() -> bool:
@@ -89,10 +95,10 @@ def _suits_an_overlay() -> bool:
     return True
 
 
-def _enter_overlay(scratch: Path, own: Path) -> None:
-    user, group, here = os.getuid(), os.getgid(), Path.cwd()
-    if is_unprivileged := _libc.unshare(_NEW_MOUNTS) != 0:
-        _checked(_libc.unshare(_NEW_USERS | _NEW_MOUNTS))
+def _enter_overlay(own: Path) -> None:
+    user, group, here, scratch = os.getuid(), os.getgid(), Path.cwd(), own.parent
+    if is_unprivileged := libc.unshare(_NEW_MOUNTS) != 0:
+        checked(libc.unshare(_NEW_USERS | _NEW_MOUNTS))
         for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
             Path("/proc/self", name).write_text(text)
     _mount("none", Path("/"), flags=_RECURSIVE | _PRIVATE)  # no other process sees our mounts
@@ -157,7 +163,7 @@ class _Overlay:
         try:
             self.cover(entry)
         except OSError:
-            _libc.umount2(bytes(target), 2)  # never leave a writable view of the real file
+            libc.umount2(bytes(target), 2)  # never leave a writable view of the real file
             raise
 
     def _lay_over(self, path: Path, layers: Path | None) -> bool:
@@ -177,27 +183,8 @@ class _Overlay:
         return False
 
 
-def _enter_landlock(scratch: Path, own: Path) -> None:
-    version = _checked(_libc.syscall(_CREATE_RULESET, None, ctypes.c_size_t(0), 1))
-    changes = _WRITE_FILE | _CHANGE_FOLDER | (_MOVE if version > 1 else 0) | (_TRUNCATE if version > 2 else 0)
-    rules = _checked(_libc.syscall(_CREATE_RULESET, struct.pack("Q", changes), ctypes.c_size_t(8), 0))
-    for folder in (scratch, *_OF_THE_KERNEL):
-        with suppress(FileNotFoundError):
-            _checked(_libc.syscall(_ADD_RULE, rules, 1, struct.pack("=Qi", changes, os.open(folder, os.O_PATH)), 0))
-    _checked(_libc.prctl(_NO_NEW_PRIVILEGES, 1, 0, 0, 0))
-    _checked(_libc.syscall(_RESTRICT_SELF, rules, 0))
-    os.environ[MIRROR] = str(own / "mirror")
-
-
 def _mount(source: Path | str, target: Path, kind: str = "", flags: int = 0, options: str = "") -> None:
-    arguments = os.fsencode(source), bytes(target), kind.encode(), ctypes.c_ulong(flags), os.fsencode(options)
-    _checked(_libc.mount(*arguments))
-
-
-def _checked(result: int) -> int:
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
+    checked(libc.mount(os.fsencode(source), bytes(target), kind.encode(), flags, os.fsencode(options)))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from tcwork.model.errors import BadInput
+from tcwork.tuning.scripts import mirror
 
 _CELL = re.compile(r"(.*\.ipynb) cell (\d+)", re.I)
 _TIMING_MAGIC = re.compile(r"\A(\s*)%%(time|timeit|capture|prun|tensorcores)\b")  # the cell is then run as it is
@@ -30,6 +31,11 @@ class Position(NamedTuple):
 
     def __str__(self) -> str:
         return f"{Path(self.unit).name}:{self.line}"
+
+
+def unit_of(file: str) -> str:
+    """The unit for the file name of a code object, which may be in a mirror."""
+    return file.removeprefix(mirror.ROOT)
 
 
 def file_of(unit: str) -> Path:
@@ -86,6 +92,9 @@ def run(script: Path, args: list[str], compile_unit: Callable[[str], CodeType | 
     main = sys.modules["__main__"] = ModuleType("__main__")
     sys.argv = [str(script), *args]
     sys.path.insert(0, str(script.resolve().parent))
+    if script.is_relative_to(Path.cwd()):  # it may be meant for `python -m package.script`
+        sys.path.append(str(Path.cwd()))
+        main.__package__ = ".".join(script.parent.relative_to(Path.cwd()).parts)
     if script.suffix.lower() == ".ipynb":
         os.chdir(script.parent)
         _start_ipython(main)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import ast
-import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -16,17 +15,17 @@ from typing import Any
 from tcwork.auditing.capture.callers import own_attributes
 from tcwork.auditing.undo import frames
 from tcwork.tuning.scripts import sources
-from tcwork.tuning.scripts.sources import Position
+from tcwork.tuning.scripts.sources import Position, unit_of
 
 _TCWORK = f"{Path(__file__).parents[2]}{os.sep}"
-LOOPS = (ast.For, ast.While)
+COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp)
+LOOPS = (ast.For, ast.While, *COMPREHENSIONS)
 _TRAINERS = {"Trainer._inner_training_loop": "transformers", "Trainer._fit_impl": "lightning"}
 
 
 class Stack:
     def __init__(self, edited: Mapping[str, str], root: FrameType | None = None) -> None:
         self._edited, self._root = edited, root  # the frame that runs the script
-        self.real: Callable[[str], str] = str  # gives the unit for the name of a code object's file
         self.tree = cache(self._tree)
 
     def frames(self) -> list[FrameType]:
@@ -34,16 +33,16 @@ class Stack:
         return [frame for frame in self._from_the_root() if _is_the_users(frame)]
 
     def lines(self) -> list[tuple[str, int]]:
-        return [(self.real(frame.f_code.co_filename), frame.f_lineno) for frame in self.frames()]
+        return [(unit_of(frame.f_code.co_filename), frame.f_lineno) for frame in self.frames()]
 
     def units(self) -> list[str]:
         """All of the user's code that has been loaded, with every cell of a notebook."""
         loaded = (str(own_attributes(module).get("__file__")) for module in list(sys.modules.values()))
         files = [sources.file_of(unit) for unit, _ in self.lines()]
-        files += [Path(self.real(file)) for file in loaded if _is_the_users_source(file)]
+        files += [Path(unit_of(file)) for file in loaded if _is_the_users_source(file)]
         return [unit for file in dict.fromkeys(files) if file.is_file() for unit in sources.units_of(file)]
 
-    def statements(self) -> list[tuple[Position, ast.stmt]]:
+    def statements(self) -> list[tuple[Position, Any]]:
         """The loops and simple statements that are running, from the outermost, and outside any `Trainer`."""
         return [(position, node) for frame in self._outside_trainers() for position, node in self._statements(frame)]
 
@@ -52,12 +51,10 @@ class Stack:
 
     def call_of(self, name: str) -> Position | None:
         """The end of the user's innermost running call, if it calls something of this name."""
-        for frame in self.frames()[-1:]:
-            unit, at = self.real(frame.f_code.co_filename), inspect.getframeinfo(frame, 0).positions
-            for call in calls_of(name, self.tree(unit)):
-                if at and (call.end_lineno, call.end_col_offset) == (at.end_lineno, at.end_col_offset):
-                    return end_of(call, unit)
-        return None
+        ends = [_running(frame) for frame in self.frames()[-1:]]
+        return next(
+            (end for end in ends for call in calls_of(name, self.tree(end.unit)) if end_of(call, end.unit) == end), None
+        )
 
     def _from_the_root(self) -> list[FrameType]:
         return list(takewhile(lambda frame: frame is not self._root, frames.stack()))[::-1]
@@ -72,12 +69,14 @@ class Stack:
         outer = takewhile(lambda frame: frame.f_code.co_qualname not in _TRAINERS, self._from_the_root())
         return filter(_is_the_users, outer)
 
-    def _statements(self, frame: FrameType) -> list[tuple[Position, ast.stmt]]:
-        unit, found = self.real(frame.f_code.co_filename), list[ast.stmt]()
+    def _statements(self, frame: FrameType) -> list[tuple[Position, Any]]:
+        unit, found = unit_of(frame.f_code.co_filename), list[Any]()
         for node in ast.walk(self.tree(unit)):  # from the outside in
-            if isinstance(node, ast.stmt) and node.lineno <= frame.f_lineno <= (node.end_lineno or 0):
+            if isinstance(node, (ast.stmt, *LOOPS)) and node.lineno <= frame.f_lineno <= (node.end_lineno or 0):
                 if isinstance(node, ast.FunctionDef | ast.ClassDef):
                     found.clear()
+                elif isinstance(node, COMPREHENSIONS):
+                    found += [node] * (end_of(node.elt, unit) >= _running(frame) > (unit, node.lineno, node.col_offset))
                 elif isinstance(node, LOOPS) or not hasattr(node, "body"):
                     found.append(node)
         return [(Position(unit, node.lineno, node.col_offset), node) for node in found]
@@ -96,8 +95,14 @@ def calls_of(name: str, tree: ast.AST) -> list[ast.Call]:
     return [call for call in calls if name in (getattr(call.func, "id", None), getattr(call.func, "attr", None))]
 
 
-def end_of(call: ast.Call, unit: str) -> Position:
+def end_of(call: ast.expr, unit: str) -> Position:
     return Position(unit, call.end_lineno or 0, call.end_col_offset or 0)
+
+
+def _running(frame: FrameType) -> Position:
+    """The end of the expression that it is evaluating."""
+    _, line, _, column = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    return Position(unit_of(frame.f_code.co_filename), line or 0, column or 0)
 
 
 @cache

@@ -30,7 +30,7 @@ from tcwork.auditing.undo.batches import copy_of
 from tcwork.tuning.scripts import sources
 from tcwork.tuning.scripts.runs import Timing
 from tcwork.tuning.scripts.sources import Position
-from tcwork.tuning.scripts.stack import LOOPS, trainer_on_the_stack
+from tcwork.tuning.scripts.stack import COMPREHENSIONS, LOOPS, trainer_on_the_stack
 from tcwork.tuning.scripts.whole_step import names_in
 
 _HOOK = "__tcwork_pass__"
@@ -40,21 +40,17 @@ _LARGEST_KEPT = 2**24  # elements of a tensor that the body leaves for the next 
 
 
 class Batch:
-    """Data that was taken once. Each use gets a copy, until the first has been seen to leave it unchanged."""
+    """Data that was taken once. Its uses share one copy until they change it, since copying would add to their time."""
 
-    def __init__(self, data: Any, *, may_share: bool = True) -> None:
-        self._data, self._is_written = copy_of(data), True
-        self._uses = 0 if may_share else 2
-        self._first: Any = None
+    def __init__(self, data: Any) -> None:
+        self._data, self._copy = copy_of(data), None
+        self._versions: list[object] = [object()]
 
     def use(self) -> Any:
-        self._uses += 1
-        if self._uses == 2:
-            pairs = zip(self._first, tree_leaves(self._data), strict=True)
-            self._is_written, self._first = not all(_is_the_same(*pair) for pair in pairs), None
-        given = copy_of(self._data) if self._is_written else tree_map(lambda leaf: leaf, self._data)
-        self._first = tree_leaves(given) if self._uses == 1 else None
-        return given
+        if self._versions != list(map(_version, tree_leaves(self._copy))):
+            self._copy = copy_of(self._data)
+            self._versions = list(map(_version, tree_leaves(self._copy)))
+        return tree_map(lambda leaf: leaf, self._copy)
 
 
 Pass = tuple[Callable[[Any], object], Batch]  # a function, and the data to call it with
@@ -113,8 +109,8 @@ class Recorder(Iterations):
         self._timing, self._on_ready = timing, on_ready
         within = max(round(_SECONDS * 1e6 / timing.wall_us), _FEWEST_BATCHES)
         self._wanted = max(min(_MOST_BATCHES, within, timing.count - 2), 1)
-        # As late as is quick, since a narrow type can suit a new model and not a trained one.
-        self._start = timing.first + max(min(within, timing.count - self._wanted - 1), 0)
+        # Late, since a narrow type can suit a new model and not a trained one, but with room left in a schedule.
+        self._start = timing.first + max(min(within, timing.count - 4 * self._wanted), 0)
         self._ends, self._is_between, self._is_ready = 0, True, False
         self._iterations: list[list[Pass]] = []
         self._items, self._namespace = Items(), dict[str, Any]()
@@ -123,21 +119,28 @@ class Recorder(Iterations):
     def hooked(self, unit: str, tree: ast.Module, loop: Position) -> CodeType:
         """The unit's code, with a call of ours at the start of the loop's body."""
         loops = (node for node in ast.walk(tree) if isinstance(node, LOOPS))
-        node = next(node for node in loops if (node.lineno, node.col_offset) == loop[1:])
-        once = ast.copy_location(ast.parse("for __once in [0]: pass").body[0], node)  # `continue` then ends the pass
-        once.body = [_InTheOpen().visit(each) for each in copy.deepcopy(node.body)]  # type: ignore[attr-defined]
+        node: Any = next(node for node in loops if (node.lineno, node.col_offset) == loop[1:])
+        call: Any = ast.parse(f"not {_HOOK}()", mode="eval").body
+        for part in ast.walk(call):
+            ast.copy_location(part, node)
+        if isinstance(node, COMPREHENSIONS):
+            statements: list[Any] = [ast.copy_location(ast.Expr(node.elt), node)]
+            targets = [each.target for each in node.generators]
+            node.generators[-1].ifs.append(call)
+        else:
+            statements, targets = node.body, [node.target] if isinstance(node, ast.For) else []
+            node.body = [ast.copy_location(ast.Expr(call), node), *statements]
+        once: Any = ast.copy_location(ast.parse("for __once in [0]: pass").body[0], node)  # `continue` ends the pass
+        once.body = [_InTheOpen().visit(each) for each in copy.deepcopy(statements)]
         body = sources.compiled(unit, ast.Module([once], []))
-        targets = set(names_in([node.target], ast.Store) if isinstance(node, ast.For) else ())
-        hook = partial(self._before_the_body, body, targets, set(names_in([node], ast.Store)))
+        hook = partial(self._before_the_body, body, set(names_in(targets, ast.Store)), set(names_in([node], ast.Store)))
         setattr(builtins, _HOOK, lambda: hook(sys._getframe(1)))
-        call = ast.Expr(ast.Call(ast.Name(_HOOK, ast.Load()), [], []))
-        node.body.insert(0, ast.copy_location(call, node.body[0]))
         return sources.compiled(unit, tree)
 
     def on_generate(self, repeat: Callable[[], object]) -> None:
         if self._timing.kind == Event.GENERATE.name and not self._is_ready:
             model, *args = repeat.args  # type: ignore[attr-defined]
-            data = Batch((args, repeat.keywords), may_share=False)  # type: ignore[attr-defined]
+            data = Batch((args, repeat.keywords))  # type: ignore[attr-defined]
             self._iterations.append([(lambda given: model.generate(*given[0], **given[1]), data)])
             if len(self._iterations) >= self._wanted:
                 self._hand_over()
@@ -234,12 +237,11 @@ class _InTheOpen(ast.NodeTransformer):
         return node if isinstance(node, ast.FunctionDef | ast.ClassDef) else self.generic_visit(node)
 
 
-def _is_the_same(used: object, kept: object) -> bool:
-    if isinstance(used, torch.Tensor) and isinstance(kept, torch.Tensor):
-        return (
-            used.layout == torch.strided and used.device == kept.device and not used.requires_grad and used.equal(kept)
-        )
-    return used is kept  # a number or a string; any other object may have changed
+def _version(leaf: object) -> object:
+    """What differs once it has changed. Of most objects, that cannot be told."""
+    if isinstance(leaf, torch.Tensor) and not (leaf.requires_grad or leaf.is_inference()):
+        return leaf._version
+    return leaf if isinstance(leaf, int | float | str | None) else object()
 
 
 def _is_data(value: object) -> bool:

@@ -25,7 +25,7 @@ from tcwork.tuning.scripts.sources import Position
 from tcwork.tuning.scripts.stack import LOOPS, Stack, trainer_on_the_stack
 from tcwork.tuning.scripts.whole_step import span_in
 
-_WARM_UP, _FEWEST, _ENOUGH, _SECONDS, _MOST_SECONDS = WARM_UP_CALLS + 1, 4, 8, 1.5, 8.0
+_WARM_UP, _FEWEST, _ENOUGH, _SECONDS, _MOST_SECONDS = WARM_UP_CALLS + 1, 4, 8, 1.0, 8.0
 _SHORT_EPOCH_SECONDS = 4
 _PER_WORKER = 8  # iterations, since workers deliver in bursts and start with a full queue
 _MOST_LOSSES = 5000
@@ -56,7 +56,13 @@ class Timer(Iterations):
         with super().following(), register_module_parameter_registration_hook(self._after_a_weight):
             self.wrap(torch.optim.Optimizer, "__init__", self._build)
             self.wrap(DataLoader, "__init__", self._build)
+            self.wrap(torch.amp.GradScaler, "__init__", partial(self._note_that, "has_a_scaler"))
+            self.wrap(torch.autograd, "grad", partial(self._note_that, "takes_derivatives"))
             yield
+
+    def _note_that(self, fact: str, call: partial[Any]) -> Any:
+        self._found[fact] = True
+        return call()
 
     def _after_a_weight(self, *_: object) -> None:
         self._weight_lines.update(self._stack.lines())
@@ -73,6 +79,7 @@ class Timer(Iterations):
     def on_loss(self, loss: torch.Tensor) -> None:
         if self._loss is None and loss.numel() == 1:
             self._loss = loss
+        self.on_event()  # so that a loop over the optimizers is not taken for the script's
 
     def on_generate(self, repeat: Callable[[], object]) -> None:
         if self.kind < Event.GENERATE:  # the script may make only this one call
@@ -93,7 +100,7 @@ class Timer(Iterations):
         if self.count == 0:
             self._marks = self._before_generate if self.kind == Event.GENERATE else []
             self._waits, self._losses, self._before_generate, self._epoch = [], [], [], 0
-            self._found = {"first": self._ends}
+            self._found["first"] = self._ends
         if self.count in (1, 2) or (self.kind == Event.GENERATE and self.count == 0):
             self._found |= self._places()
         if self._marks:
@@ -186,7 +193,9 @@ def _after_building(stack: Stack, made: set[tuple[str, int]]) -> Iterator[Positi
     """The running statements in which no model or optimizer was built, from the outermost. A last resort follows."""
     statements = stack.statements()
     for position, node in statements:
-        if not any((position.unit, line) in made for line in range(node.lineno, (node.end_lineno or 0) + 1)):
+        if isinstance(node, ast.stmt) and not any(
+            (position.unit, line) in made for line in range(node.lineno, (node.end_lineno or 0) + 1)
+        ):
             yield position
     if statements and trainer_on_the_stack()[0]:  # a LightningModule may build its layers in `setup`
         yield statements[-1][0]

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import os
-import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean, pstdev
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tcwork.auditing.report import Audit
 from tcwork.diagnosis.step_modes import WORKER_OBSTACLES, LoaderObservation
@@ -31,14 +30,9 @@ _NOTABLE_PAUSES = 0.15  # of the time
 _ONE_TIME_PAUSES = 2  # such as for a short last batch and the first evaluation
 _WORSE_LOSS, _SIGMAS = 0.1, 3
 _CLEAR_LEAD = 0.8  # of the search's best time, below which a graph of the whole step needs no comparison
-_OF_MODELS = "graphed-model"
-_BENCHMARK = "torch.backends.cudnn.benchmark = True"
+_OF_MODELS, _FP16 = "graphed-model", "autocast-fp16"
 _NO_BODY = "The loop is inside a library that tcwork cannot follow, so only its loader was looked at. Tune a step."
-_SPOILS_THE_EXPORT = (
-    "Not tried. The script saves or scripts a whole model, which would then need this change's definitions. "
-    "Save its `state_dict` instead."
-)
-_NO_PLACE = "tcwork found no place for its lines, so it could not be checked in the script."
+_NO_PLACE = "Not checked: its lines must go before the loop, and need the model or optimizer in a variable there."
 _NO_FASTER = "The script is no faster with it."
 _OUT_OF_TIME = "Not checked in the script: the time budget was spent."
 
@@ -76,26 +70,26 @@ def tune_script(job: Job, settings: Settings) -> ScriptTuning:
     with running(job, settings.progress) as runs:
         timing: Timing = runs.run("timing the script")
         runs.job = replace(job, timing=timing)
-        found, has_imported_torch = _search(runs, timing)
-        check = _Check(runs, Editor(job.script, timing, has_imported_torch), timing, timing)
-        check.run(found)
-    edited = edited_units(edit for change in check.kept for edit in change.forms[0].edits)
-    diff, folder = diff_of(edited)
-    ids, seconds = {trial.id for trial in (*check.changes, *check.rejected)}, time.monotonic() - start
+        found, names = _search(runs, timing)
+        check = _Check(runs, Editor(timing, names), found, timing, timing)
+        check.run()
+    changes, seconds = [change.trial for change in check.kept], time.monotonic() - start
+    diff, folder = diff_of(_edited(check.kept))
+    ids = {*check.rejected, *(trial.id for trial in changes)}
     paused = (
         f"Evaluation, checkpoints and other pauses took {timing.paused:.0%} of the loop, and are not in these times."
     )
-    warnings = [*found.warnings, *([found.problem] if found.problem and check.changes else [])]
+    warnings = [*found.warnings, *([found.problem] if found.problem and changes else [])]
     warnings += [paused] if timing.paused > _NOTABLE_PAUSES else []
-    has_a_graph = any(change.id in (CUDA_GRAPH.id, "static-cache") for change in check.changes)
+    has_a_graph = any(trial.id in (CUDA_GRAPH.id, "static-cache") for trial in changes)
     return ScriptTuning(
         found.gpu,
         timing.wall_us,
-        check.changes,
-        check.rejected + [check.in_the_users_terms(trial) for trial in found.rejected if trial.id not in ids],
-        [suggestion for suggestion in found.suggestions if suggestion.id not in ids],
-        code="\n".join(f"# {trial.title}: {trial.where}\n{trial.line}" for trial in check.changes),
-        problem=None if check.changes else found.problem,
+        changes,
+        rejected=[*check.rejected.values(), *(check.placed(trial) for trial in found.rejected if trial.id not in ids)],
+        suggestions=[suggestion for suggestion in found.suggestions if suggestion.id not in ids],
+        code="\n".join(f"# {trial.title}: {trial.where}\n{trial.line}" for trial in changes),
+        problem=None if changes else found.problem,
         warnings=warnings,
         runs=runs.count,
         seconds=seconds,
@@ -108,22 +102,26 @@ def tune_script(job: Job, settings: Settings) -> ScriptTuning:
     )
 
 
-def _search(runs: Runs, timing: Timing) -> tuple[Tuning, bool]:
-    """The search's result, and whether the name `torch` is known where its lines go."""
+def _search(runs: Runs, timing: Timing) -> tuple[Tuning, set[str]]:
+    """The search's result, and the variables that the script has where its lines go."""
     problem = _NO_BODY
     seconds = max(runs.job.budget_s - _MOST_RUNS * runs.seconds, runs.job.budget_s / 2)
     if timing.loop or timing.framework or timing.kind == "GENERATE":
         try:
-            found: tuple[Tuning, bool] = runs.run("searching", task="search", search_s=seconds)
+            found: tuple[Tuning, set[str]] = runs.run("searching", task="search", search_s=seconds)
             return found
         except ScriptFailed as error:
             problem = f"An iteration could not be repeated. {error}"
-    return Tuning(gpu.name if (gpu := find_gpu()) else "", timing.wall_us, problem=problem), False
+    return Tuning(gpu.name if (gpu := find_gpu()) else "", timing.wall_us, problem=problem), set()
 
 
 class _Change(NamedTuple):
     trial: Trial
-    forms: list[Form]  # the best first
+    forms: Sequence[Form | None]  # the best first; None for one that the script has no place for
+
+    @property
+    def form(self) -> Form:
+        return next(filter(None, self.forms))
 
 
 @dataclass
@@ -132,133 +130,129 @@ class _Check:
 
     runs: Runs
     editor: Editor
+    found: Tuning
     original: Timing
     timing: Timing  # with the kept changes
     kept: list[_Change] = field(default_factory=list)
-    changes: list[Trial] = field(default_factory=list)
-    rejected: list[Trial] = field(default_factory=list)
+    rejected: dict[str, Trial] = field(default_factory=dict)
 
-    def run(self, found: Tuning) -> None:
+    def run(self) -> None:
         if is_loader_first := _loader_share(self.timing) > _LOADER_FIRST:
-            self._try_workers(found.after_us)
-        in_fp16 = None
-        if any(each.id == "autocast-fp16" for each in found.suggestions):  # a framework brings its own GradScaler
-            in_fp16 = self.editor.as_a_setting("autocast-fp16")
-            self.editor.has_a_scaler |= bool(in_fp16)
-        changes = [self._change(trial, 1 + found.code.find(trial.statements)) for trial in found.changes]
-        changes += [_Change(Trial("autocast-fp16", "Autocast to fp16", "", "", True), [in_fp16])] if in_fp16 else []
-        self._try_with_graphs(found, changes)
+            self._try_workers()
+        changes = []
+        suggested = [suggestion.id for suggestion in self.found.suggestions]
+        if _FP16 in suggested and (form := self.editor.as_a_setting(_FP16)):  # a framework brings its own GradScaler
+            changes, self.editor.has_a_scaler = [_Change(Trial(_FP16, "Autocast to fp16", "", "", True), [form])], True
+        self._try_with_graphs([*map(self._change, self.found.changes), *changes])
         if not is_loader_first:
-            self._try_workers(found.after_us)
-        for trial in found.rejected:
-            if trial.id == "cudnn-benchmark":  # PyTorch keeps its first choice, so only a new process can try it
-                self._try_together([self._change(replace(trial, statements=_BENCHMARK, reason="", was_tried=True), 0)])
+            self._try_workers()
+        # PyTorch keeps its first choice, so only a new process can try this.
+        self._try_together([self._change(each) for each in self.found.rejected if each.id == "cudnn-benchmark"])
 
-    def in_the_users_terms(self, trial: Trial) -> Trial:
-        """A rejected change with its edit and the place for it, if the user may want it all the same."""
-        forms = self._change(trial, 0).forms if trial.is_inexact else []
-        return replace(trial, line=f"# {forms[0].where}\n{forms[0].line}") if forms else trial
+    def placed(self, trial: Trial) -> Trial:
+        """A rejected change in the user's terms, if they may want it all the same."""
+        change = self._change(trial)
+        is_shown = trial.is_inexact and any(change.forms)
+        return replace(trial, line=change.form.line, where=change.form.where) if is_shown else trial
 
-    def _change(self, trial: Trial, order: int) -> _Change:
-        forms = self.editor.as_a_setting(trial.id), self.editor.as_lines(trial.definitions, trial.statements, order)
-        return _Change(trial, [form for form in forms if form])
+    def _change(self, trial: Trial) -> _Change:
+        lines = self.editor.as_lines(trial.definitions, trial.statements, 1 + self.found.code.find(trial.statements))
+        trial = trial if trial in self.found.changes else replace(trial, reason="", was_tried=True)
+        return _Change(trial, [self.editor.as_a_setting(trial.id), lines])
 
-    def _try_with_graphs(self, found: Tuning, changes: list[_Change]) -> None:
+    def _try_with_graphs(self, changes: list[_Change]) -> None:
         """Tries the changes, and if the step waits for Python, a graph of all of it in place of the models' graphs."""
-        seen = {trial.id: trial for trial in (*found.changes, *found.rejected)}
+        seen = {trial.id: trial for trial in (*self.found.changes, *self.found.rejected)}
         is_promising = _OF_MODELS in seen and not seen[_OF_MODELS].is_inexact
-        if not is_promising or not (form := self.editor.as_one_graph(len(found.code) + 1)):
+        if not is_promising or not (form := self.editor.as_one_graph(len(self.found.code) + 1)):
             self._try_together(changes)
             return
         added = [change for change in changes if change.trial.id != _OF_MODELS]
-        if (fused := seen.get("fused-optimizer")) in found.rejected:  # it gains nothing alone, but a graph needs it
-            added.append(self._change(replace(fused, reason=""), 0))
-        whole = replace(self, changes=list(self.changes), rejected=list(self.rejected))
+        if (fused := seen.get("fused-optimizer")) in self.found.rejected:  # a graph needs it
+            added.append(self._change(fused))
+        whole = replace(self, rejected=dict(self.rejected))
         whole._try([*whole._usable(added), _Change(Trial(CUDA_GRAPH.id, CUDA_GRAPH.title, "", "", False), [form])])
-        if whole.timing.wall_us > _CLEAR_LEAD * min(found.after_us, self.timing.wall_us):
+        if whole.timing.wall_us > _CLEAR_LEAD * min(self.found.after_us, self.timing.wall_us):
             self._try_together(changes)
-        if whole.timing.wall_us > (1 - _LEAST_GAIN) * self.timing.wall_us:
-            trial = next(each for each in (*whole.rejected, *whole.changes) if each.id == CUDA_GRAPH.id)
-            self._reject(trial, trial.reason or _NO_FASTER, baseline_us=self.timing.wall_us)
+        if not _is_faster(whole.timing, self.timing):
+            trial = whole.rejected.get(CUDA_GRAPH.id) or replace(whole.kept[-1].trial, reason=_NO_FASTER)
+            self.rejected[trial.id] = replace(trial, baseline_us=self.timing.wall_us)
             return
-        self.kept, self.changes, self.timing, self.rejected = whole.kept, whole.changes, whole.timing, whole.rejected
-        self._reject(seen[_OF_MODELS], "A graph of the whole step is faster.")
+        self.kept, self.timing, self.rejected = whole.kept, whole.timing, whole.rejected
+        self.rejected[_OF_MODELS] = replace(seen[_OF_MODELS], reason="A graph of the whole step is faster.")
         # These gave the right results, and may have gained nothing only because Python set the pace.
-        idle = {each.id: each for each in found.rejected if each.difference is not None and not each.is_inexact}
+        idle = [each.id for each in self.found.rejected if each.difference is not None and not each.is_inexact]
         retried = [id for id in idle if id.startswith("channels-last")]
         # A loss on derivatives needs more precision as it trains.
-        if not re.search(r"\bgrad\(", form.line) and not any(each.id == "autocast-bf16" for each in self.changes):
+        if not self.original.takes_derivatives and all(change.trial.id != "autocast-bf16" for change in self.kept):
             retried += [id for id in ("autocast-bf16", "tf32") if id in idle][:1]
-        self._try_together([self._change(replace(idle[id], reason=""), 0) for id in retried])
+        self._try_together([self._change(seen[id]) for id in retried])
 
-    def _try_workers(self, step_us: float) -> None:
+    def _try_workers(self) -> None:
         if _loader_share(self.timing) < LOADER_SHARE:
             return
         loader = LoaderObservation(self.timing.loader, "ran")
-        if (workers := loader.workers_to_try(step_us)) <= loader.workers:
+        if (workers := loader.workers_to_try(self.found.after_us)) <= loader.workers:
             return
         trial = Trial("data-loader", f"{workers} workers for the DataLoader", f"num_workers={workers}", "", False)
         if loader.obstacle:
-            self._reject(trial, f"Not tried. {WORKER_OBSTACLES[loader.obstacle]}", was_tried=False)
+            self._leave_out([trial], f"Not tried. {WORKER_OBSTACLES[loader.obstacle]}")
         else:
-            form = self.editor.with_workers(workers)
-            self._try_together([_Change(trial, [form] if form else [])])
+            self._try_together([_Change(trial, [self.editor.with_workers(workers)])])
 
     def _try_together(self, changes: list[_Change]) -> None:
         """Tries them all in one run, and if the script then goes wrong, one after another in each of their forms."""
         changes = self._usable(changes)
-        if not changes or (len(changes) > 1 and self._try(changes)):
+        if len(changes) > 1 and self._try(changes):
             return
-        for change in changes:
-            for form in change.forms:
-                if self._try([change._replace(forms=[form])]):
+        # Of two that exclude each other, the one that gained more in the search is then kept.
+        for change in sorted(changes, key=lambda each: (each.trial.wall_us or 0) / (each.trial.baseline_us or 1)):
+            for form in filter(None, change.forms):
+                if self._try([_Change(change.trial, [form])]):
                     break
 
     def _usable(self, changes: list[_Change]) -> list[_Change]:
-        """The changes that have a place in the script, and cannot spoil what it saves. Rejects the others."""
-        usable = []
-        for change in changes:
-            adds_to_the_model = change.trial.definitions and change.trial.id.startswith(("pad-", "channels-last"))
-            if adds_to_the_model and self.editor.may_export_the_model:
-                self._reject(change.trial, _SPOILS_THE_EXPORT, was_tried=False)
-            elif not change.forms:
-                self._reject(change.trial, _NO_PLACE, was_tried=False)
-            else:
-                usable.append(change)
-        return usable
+        """The changes that have a place in the script. Rejects the others."""
+        self._leave_out([change.trial for change in changes if not any(change.forms)], _NO_PLACE)
+        return [change for change in changes if any(change.forms)]
 
     def _try(self, added: list[_Change]) -> bool:
         """Keeps or rejects them. False means that the script went wrong, so that another form may do better."""
-        ids = {change.trial.id for change in added}
-        self.rejected = [trial for trial in self.rejected if trial.id not in ids]
-        trials = [replace(each.trial, line=each.forms[0].line, where=each.forms[0].where) for each in added]
-        trials = [replace(trial, wall_us=None, baseline_us=None) for trial in trials]
+        trials = [
+            replace(each.trial, line=each.form.line, where=each.form.where, wall_us=None, baseline_us=None)
+            for each in added
+        ]
         if self.runs.count > 3 and self.runs.seconds > 0.9 * self.runs.job.budget_s and not self.runs.job.compile:
-            for trial in trials:
-                self._reject(trial, _OUT_OF_TIME, was_tried=False)
+            self._leave_out(trials, _OUT_OF_TIME)
             return True
         setup = [*self.kept, *added]
-        edited = edited_units(edit for change in setup for edit in change.forms[0].edits)
         try:
-            timing = self.runs.run(f"checking {', '.join(trial.title for trial in trials)}", edited=edited)
-            # Two optimizers play against each other, and their losses part ways at any rounding.
-            is_strict = any(trial.costs_precision for trial in trials) and len(timing.optimizer_calls) < 2
-            is_scaled = any(change.trial.id == "autocast-fp16" for change in setup)
-            complaint = "" if is_scaled else _worse_loss(self.original.losses, timing.losses, is_strict=is_strict)
+            timing = self.runs.run(f"checking {', '.join(trial.title for trial in trials)}", edited=_edited(setup))
         except ScriptFailed as error:
-            timing, complaint = None, f"The edited script did not run: {error.cause[:200]}"
-        times = {"baseline_us": self.timing.wall_us, "wall_us": timing.wall_us} if timing else {}
-        if not complaint and _is_faster(timing, self.timing):
-            self.changes += [*trials[:-1], replace(trials[-1], **times)]
-            self.kept, self.timing = setup, timing
-        else:
-            for trial in trials:
-                self._reject(trial, complaint or _NO_FASTER, **times)
-        return not complaint
+            reason = f"The edited script did not run: {error.cause[:200]}"
+            self.rejected |= {trial.id: replace(trial, reason=reason) for trial in trials}
+            return False
+        # Two optimizers play against each other, and their losses part ways at any rounding.
+        is_strict = any(trial.costs_precision for trial in trials) and len(timing.optimizer_calls) < 2
+        is_comparable = timing.has_a_scaler == self.original.has_a_scaler
+        complaint = _worse_loss(self.original.losses, timing.losses, is_strict=is_strict) if is_comparable else ""
+        timed = [replace(trial, baseline_us=self.timing.wall_us, wall_us=timing.wall_us) for trial in trials]
+        if complaint or not _is_faster(timing, self.timing):
+            for trial in timed:
+                self.rejected[trial.id] = replace(trial, reason=complaint or _NO_FASTER, is_inexact=bool(complaint))
+            return not complaint
+        self.kept = [*self.kept, *map(_Change, [*trials[:-1], timed[-1]], (change.forms for change in added))]
+        self.timing = timing
+        for trial in trials:
+            self.rejected.pop(trial.id, None)
+        return True
 
-    def _reject(self, trial: Trial, reason: str, **others: Any) -> None:
-        self.rejected = [each for each in self.rejected if each.id != trial.id]
-        self.rejected.append(replace(trial, reason=reason, **others))
+    def _leave_out(self, trials: list[Trial], reason: str) -> None:
+        self.rejected |= {trial.id: replace(trial, reason=reason, was_tried=False) for trial in trials}
+
+
+def _edited(changes: list[_Change]) -> dict[str, str]:
+    return edited_units(edit for change in changes for edit in change.form.edits)
 
 
 def _is_faster(new: Timing, old: Timing) -> bool:

@@ -25,6 +25,10 @@ def main():
 \t\tmodel(x)"""
 
 
+def editor(script, timing, names="torch go"):
+    return Editor(replace(timing, units=[*sources.units_of(script), *timing.units]), set(names.split()))
+
+
 def patched(script, edits, tool=("patch", "-s", "-p1", "--binary")):
     diff, folder = diff_of(edited_units(edits))
     subprocess.run(tool, input=diff.encode(errors="surrogateescape"), cwd=folder, check=True)
@@ -48,7 +52,7 @@ def patched(script, edits, tool=("patch", "-s", "-p1", "--binary")):
 )
 def test_a_setting_goes_into_the_users_own_call(tmp_path, call, edited):
     (script := tmp_path / "train.py").write_text(f"trainer = {call}\n")
-    form = Editor(script, TIMING, True).as_a_setting("autocast-bf16")
+    form = editor(script, TIMING).as_a_setting("autocast-bf16")
     assert form.line == 'precision="bf16-mixed"'
     assert patched(script, form.edits) == f"trainer = {edited}\n"
 
@@ -59,7 +63,7 @@ def test_two_settings_share_a_call(tmp_path):
         timing = replace(
             TIMING, framework="transformers", options_class="SFTConfig", place=Position(str(script), line, 0)
         )
-        forms = map(Editor(script, timing, True).as_a_setting, ("autocast-bf16", "tf32"))
+        forms = map(editor(script, timing).as_a_setting, ("autocast-bf16", "tf32"))
         (text,) = edited_units(edit for form in forms for edit in form.edits).values()
         names = {"SFTConfig": lambda *_, **keywords: keywords, "given": {}}
         assert eval(text.split("\n")[line - 1], names) == {"bf16": True, "tf32": True}
@@ -73,35 +77,45 @@ def test_two_settings_share_a_call(tmp_path):
         ("lightning", "autocast-bf16", "trainer.predict(model)", False),
         ("transformers", "autocast-bf16", "torch.save(model, 'whole.pt')", False),
         ("transformers", "autocast-bf16", "torch.save(model.state_dict(), 'weights.pt')", True),
-        ("lightning", "fused-optimizer", "scaler = torch.amp.GradScaler()", False),
-        ("lightning", "fused-optimizer", "precision = '16-mixed'", False),
-        ("lightning", "fused-optimizer", "precision = 'bf16-mixed'", True),
+        ("transformers", "autocast-bf16", "torch.save({'model': model, 'opt': opt.state_dict()}, path)", False),
     ],
 )
 def test_no_setting_is_given_that_would_break_code_which_runs_later(tmp_path, framework, id, code, is_safe):
-    (script := tmp_path / "train.py").write_text("Adam()\nTrainer()\n")
+    (script := tmp_path / "train.py").write_text("Trainer()\n")
     (module := tmp_path / "later.py").write_text(code)
-    timing = replace(TIMING, framework=framework, units=[str(module)], optimizer_calls=[Position(str(script), 1, 6)])
-    assert bool(Editor(script, timing, True).as_a_setting(id)) == is_safe
+    timing = replace(TIMING, framework=framework, units=[str(module)])
+    assert bool(editor(script, timing).as_a_setting(id)) == is_safe
+
+
+@pytest.mark.parametrize("has_a_scaler", [False, True])
+def test_an_optimizer_that_a_scaler_steps_gets_no_keyword(tmp_path, has_a_scaler):
+    (script := tmp_path / "train.py").write_text("Adam()\n")
+    timing = replace(TIMING, optimizer_calls=[Position(str(script), 1, 6)], has_a_scaler=has_a_scaler)
+    assert bool(editor(script, timing).as_a_setting("fused-optimizer")) != has_a_scaler
+
+
+def test_no_lines_are_given_for_a_model_without_a_variable(tmp_path):
+    (script := tmp_path / "train.py").write_text("trainer.fit(Model())\n")
+    assert editor(script, replace(TIMING, place=Position(str(script), 1, 0))).as_lines([], "go(self.net)", 0) is None
 
 
 def test_workers_do_not_persist(tmp_path):
     (script := tmp_path / "train.py").write_text("DataLoader(data)\n")
-    form = Editor(script, replace(TIMING, loader_call=Position(str(script), 1, 16)), True).with_workers(4)
+    form = editor(script, replace(TIMING, loader_call=Position(str(script), 1, 16))).with_workers(4)
     assert patched(script, form.edits) == "DataLoader(data, num_workers=4, pin_memory=True)\n"
 
 
 def test_an_ambiguous_call_gets_no_edit(tmp_path):
     (script := tmp_path / "train.py").write_text("one = Trainer()\nother = Trainer()\n")
-    assert Editor(script, TIMING, True).as_a_setting("autocast-bf16") is None
+    assert editor(script, TIMING).as_a_setting("autocast-bf16") is None
 
 
 @pytest.mark.parametrize("tool", [("patch", "-s", "-p1", "--binary"), ("git", "apply", "--whitespace=nowarn")], ids=str)
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
 def test_lines_go_before_the_loop_and_definitions_before_its_function(tmp_path, tool, ending):
     (script := tmp_path / "my train.py").write_bytes(f"\ufeff{FUNCTION}".replace("\n", ending).encode())
-    editor = Editor(script, replace(TIMING, place=Position(str(script), 7, 1)), False)
-    forms = editor.as_lines(["def wrap(): ...\n"], "wrap()", 2), editor.as_lines([], "if model:\n    first()", 1)
+    as_lines = editor(script, replace(TIMING, place=Position(str(script), 7, 1)), "model first").as_lines
+    forms = as_lines(["def wrap(): ...\n"], "wrap()", 2), as_lines([], "if model:\n    first()", 1)
     edited = FUNCTION.replace("@", "import torch\ndef wrap(): ...\n\n@")
     edited = edited.replace("\t# the", "\tif model:\n\t    first()\n\twrap()\n\t# the")
     assert patched(script, [e for form in forms for e in form.edits], tool) == f"\ufeff{edited}".replace("\n", ending)
@@ -110,7 +124,7 @@ def test_lines_go_before_the_loop_and_definitions_before_its_function(tmp_path, 
 
 def test_a_notebooks_diff_changes_one_cell(tmp_path):
     (notebook := tmp_path / "churn.ipynb").write_text(before := (FOLDER / "churn.ipynb").read_text())
-    form = Editor(notebook, replace(TIMING, place=Position(f"{notebook} cell 5", 3, 0)), True).as_lines([], "go()", 0)
+    form = editor(notebook, replace(TIMING, place=Position(f"{notebook} cell 5", 3, 0))).as_lines([], "go()", 0)
     assert form.where == "before churn.ipynb cell 5:3"
     after = patched(notebook, form.edits)
     assert after.replace('    "go()\\n",\n', "") == before

@@ -1,4 +1,4 @@
-"""The sandbox changes no file and leaves no process, with an overlay and with Landlock."""
+"""The sandbox changes no file and leaves no process, with an overlay and with a mirror."""
 
 import os
 import signal
@@ -11,18 +11,16 @@ import pytest
 
 from tcwork.tuning.scripts import sandbox
 from tests.support.processes import has_ended
-from tests.support.script_runs import contents, drop_privileges, forbid_mounts, needs_landlock
+from tests.support.script_runs import PTRACE, contents, drop_privileges, forbid_mounts
 
-pytestmark = needs_landlock
 SYSTEMS = {"as it is": None, "unprivileged": drop_privileges, "no mounts": forbid_mounts}
 ENTER = """
 import os, sys
 from pathlib import Path
-args = sys.argv[1:]
-if "TCWORK_MIRROR" in os.environ:
-    from tcwork.tuning.scripts.mirror import Mirror
-    mirror = Mirror(Path(os.environ["TCWORK_MIRROR"]), lambda path: print("refused", path))
-    _, args = mirror.enter(Path("x").absolute(), args)
+from tcwork.tuning.scripts import mirror
+args, sys.modules["torch"] = sys.argv[1:], None  # which is slow to import
+if mirror.ROOT:
+    mirror.redirect(Path("log.txt").absolute())
 """
 WRITES = """
 import ctypes, shutil, sqlite3, subprocess, tempfile
@@ -41,14 +39,19 @@ os.chmod("last.pt", 0o600)
 Path("link/far.txt").write_text("new")
 assert read("link/far.txt") == "new"
 Path(args[0], "far.txt").unlink()
+os.makedirs(f"{args[0]}/run/1")
+Path(args[0], "run/1/config").write_text("new")
+assert os.listdir(args[0]) == ["run"] and read(f"{args[0]}/run/1/config") == "new"
+shutil.rmtree(args[0])
+assert not os.path.exists(args[0])
 os.makedirs(os.path.expanduser("~/.cache/data"))
 Path("~/.cache/data/set").expanduser().write_text("downloaded")
 np.memmap("large.bin", np.uint8, "r+")[:] = 1
 with sqlite3.connect("runs.db") as database:
     database.execute("insert into runs values (2)")
 assert len(database.execute("select * from runs").fetchall()) == 2
-subprocess.run("echo new > made.txt && rm notes.txt", shell=True, check=True)
-assert read("made.txt") == "new\\n" and not Path("notes.txt").exists()
+subprocess.run("echo new > made.txt && rm notes.txt && cd data && echo new >> a && mv a b", shell=True, check=True)
+assert (read("made.txt"), read("data/b")) == ("new\\n", "oldnew\\n") and not Path("notes.txt").exists()
 Path(tempfile.mkdtemp(), "file").touch()
 libc = ctypes.CDLL(None)
 libc.write(libc.open(OUTSIDE.encode(), os.O_WRONLY | os.O_TRUNC), b"new", 3)
@@ -66,7 +69,7 @@ time.sleep(100)
 
 @pytest.fixture
 def files(tmp_path):
-    for name in ("log.txt", "out/a/old.pt", "last.pt", "notes.txt", "../far/far.txt", "../home/.cache/old"):
+    for name in ("log.txt", "out/a/old.pt", "last.pt", "notes.txt", "data/a", "../far/far.txt", "../home/.cache/old"):
         (path := tmp_path / "files" / "a project, mine" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text("old")
     project = tmp_path / "files" / "a project, mine"
@@ -80,17 +83,8 @@ def files(tmp_path):
 
 def command(files, program, *args):
     scratch = files.parents[1] / "scratch"
-    return [
-        sys.executable,
-        "-IS",
-        sandbox.__file__,
-        str(os.getpid()),
-        str(scratch),
-        sys.executable,
-        "-Bc",
-        program,
-        *args,
-    ]
+    words = [sandbox.__name__, str(os.getpid()), str(scratch), sys.executable, "-Bc", program, *args]
+    return [sys.executable, "-Bm", *words]
 
 
 def run(files, program, system, *args):
@@ -108,19 +102,20 @@ def test_a_script_reads_back_its_writes_and_no_file_changes(files, system):
     assert {path.name for path in (files.parents[1] / "scratch").iterdir()} <= {"cache"}
 
 
-def test_without_mounts_an_absolute_path_is_refused_before_the_write(files):
-    done = run(files, f"{ENTER}open({str(files / 'log.txt')!r}, 'w')", forbid_mounts)
-    assert done.stdout == f"refused {files / 'log.txt'}\n"
+def test_without_mounts_native_code_is_told_off_an_absolute_path(files):
+    done = run(files, f"import os; os.system('echo new > \"{files}/log.txt\"')", forbid_mounts)
+    assert f"from changing {files / 'log.txt'}" in done.stderr
     assert (files / "log.txt").read_text() == "old"
 
 
 def test_nothing_runs_where_the_kernel_protects_nothing(files):
-    done = run(files, "print('ran')", partial(forbid_mounts, 16))
+    done = run(files, "print('ran')", partial(forbid_mounts, PTRACE))
     assert (done.returncode, done.stdout) == (sandbox.UNPROTECTED, "")
 
 
-def test_a_request_to_stop_ends_even_a_daemon(files):
-    with subprocess.Popen(command(files, LINGERS), stdout=subprocess.PIPE) as supervisor:
+@pytest.mark.parametrize("system", [None, forbid_mounts])
+def test_a_request_to_stop_ends_even_a_daemon(files, system):
+    with subprocess.Popen(command(files, LINGERS), stdout=subprocess.PIPE, preexec_fn=system) as supervisor:
         pids = list(map(int, supervisor.stdout.readline().split()))
         supervisor.terminate()
     assert [has_ended(pid, 0.1) for pid in pids] == [True, True]

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from tcwork.tuning.report import Trial, Tuning
 from tcwork.tuning.scripts import tuner
 from tcwork.tuning.scripts.runs import Job, Runs, ScriptFailed, Span, Timing
 from tcwork.tuning.scripts.sources import Position
-from tests.support.script_runs import contents, cpu_machine, needs_landlock
+from tests.support.script_runs import contents, cpu_machine
 
 # It takes four times as long without autocast, so any clock shows the gain.
 TRAINS = """\
@@ -52,7 +51,6 @@ MESSAGES = {
 }
 
 
-@needs_landlock
 @pytest.mark.torch
 def test_a_script_is_tuned_and_left_alone_and_its_diff_applies(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -70,7 +68,6 @@ def test_a_script_is_tuned_and_left_alone_and_its_diff_applies(tmp_path, monkeyp
     assert "bfloat16" in Path("parts.py").read_text()
 
 
-@needs_landlock
 @pytest.mark.torch
 @pytest.mark.parametrize("source", MESSAGES)
 def test_a_script_that_cannot_be_measured_gets_a_clear_message(tmp_path, source):
@@ -79,23 +76,23 @@ def test_a_script_that_cannot_be_measured_gets_a_clear_message(tmp_path, source)
         tuner.audit_script(Job(tmp_path / "train.py", []), lambda _: None)
 
 
-def tuned(tmp_path, monkeypatch, edited_run, *changes, ending="", definitions=()):
+def tuned(tmp_path, monkeypatch, edited_run, *changes):
     """Tunes with made-up runs. `edited_run` gives the changes to the timing, for a text of the script."""
     (script := tmp_path / "train.py").write_text(
-        "loader = DataLoader(data)\nTrainer().fit(model, loader)\nfor x in y:\n  go()" + ending
+        "loader = DataLoader(data)\nTrainer().fit(model, loader)\nfor x in y:\n  go()"
     )
     loader = {"wait_us": 4e3, "wall_us": 1e4, "workers": 0, "cores": 16, "obstacle": ""}
     places = Position(str(script), 1, 25), [None], Position(str(script), 3, 0), Position(str(script), 2, 0)
-    timing = Timing(1e4, 0, "UPDATE", 1, 99, [1.0] * 9, loader, *places, "lightning", "Trainer", [], Span(4, 4, [], []))
-    trials = [
-        Trial(id, id, "", "", False, 3e3, 6e3, statements=f"{id[:4]}()", definitions=definitions) for id in changes
-    ]
+    timing = Timing(
+        1e4, 0, "UPDATE", 1, 99, [1.0] * 9, loader, *places, "lightning", "Trainer", [str(script)], Span(4, 4, [], [])
+    )
+    trials = [Trial(id, id, "", "", False, 3e3, 6e3 + n, statements=f"{id[:4]}()") for n, id in enumerate(changes)]
     idle = [Trial(id, id, "", "", False, statements=f"{id[:4]}()") for id in ("cudnn-benchmark", "fused-optimizer")]
     found = Tuning("H100", 6e3, trials, idle)
 
     def run(_, doing, task="time", edited=None, search_s=None):
         if task == "search":
-            return found, True
+            return found, {"torch", *(trial.id[:4] for trial in (*trials, *idle))}
         return replace(timing, **edited_run(edited[str(script)])) if edited else timing
 
     monkeypatch.setattr(Runs, "run", run)
@@ -117,25 +114,6 @@ def test_the_reported_time_is_that_of_the_script_with_all_kept_edits(tmp_path, m
     assert len(tuning.figure.data[0].y) == 3
 
 
-@pytest.mark.parametrize(
-    ("ending", "is_kept"),
-    [
-        ("torch.save(model, path)", False),
-        ("torch.save(self.best_net , path)", False),
-        ("torch.jit.script(model).save(path)", False),
-        ("torch.save(model.state_dict(), path)", True),
-        ("torch.save(checkpoint, path)", True),
-    ],
-)
-def test_no_hook_goes_into_a_model_that_is_saved_whole(tmp_path, monkeypatch, ending, is_kept):
-    def edited_run(text):
-        return {"wall_us": 5e3} if "chan()" in text else {}
-
-    tuning = tuned(tmp_path, monkeypatch, edited_run, "channels-last", ending=f"\n{ending}", definitions=("hook = 1",))
-    assert [change.id for change in tuning.changes] == ["channels-last"] * is_kept
-    assert any("`state_dict`" in trial.reason for trial in tuning.rejected) != is_kept
-
-
 def test_an_edit_that_breaks_the_script_or_its_loss_is_not_advised(tmp_path, monkeypatch):
     def edited_run(text):
         if "bf16-mixed" in text or "num_workers" in text:
@@ -149,10 +127,29 @@ def test_an_edit_that_breaks_the_script_or_its_loss_is_not_advised(tmp_path, mon
     assert reasons["tf32"].endswith("its loss is 2 and not 1.")
 
 
+def test_of_two_changes_that_exclude_each_other_the_better_is_kept(tmp_path, monkeypatch):
+    def edited_run(text):
+        if "fuse()" in text and ("bf16-mixed" in text or "auto()" in text):
+            raise ScriptFailed("RuntimeError: The current optimizer does not allow for gradient clipping")
+        return {"wall_us": 9e3 if "fuse()" in text else 5e3 if "bf16-mixed" in text else 1e4}
+
+    tuning = tuned(tmp_path, monkeypatch, edited_run, "fused-optimizer", "autocast-bf16")
+    assert [change.line for change in tuning.changes] == ['precision="bf16-mixed"']
+
+
+def test_a_change_that_spoils_the_loss_is_shown_with_its_gain_and_its_lines(tmp_path, monkeypatch):
+    def edited_run(text):
+        return {"wall_us": 5e3, "losses": [2.0] * 9} if "bf16" in text or "auto()" in text else {}
+
+    report = str(tuned(tmp_path, monkeypatch, edited_run, "autocast-bf16"))
+    assert "Rejected, although 2.00× faster" in report
+    assert "# before train.py:2" in report
+
+
 @pytest.mark.parametrize(("pauses", "kept"), [(2, ["cudnn-benchmark"]), (9, [])])
 def test_cudnn_benchmark_is_advised_unless_new_shapes_keep_it_busy(tmp_path, monkeypatch, pauses, kept):
     def edited_run(text):
-        return {"wall_us": 8e3, "paused": 0.5, "pauses": pauses} if "cudnn.benchmark = True" in text else {}
+        return {"wall_us": 8e3, "paused": 0.5, "pauses": pauses} if "cudn()" in text else {}
 
     assert [change.id for change in tuned(tmp_path, monkeypatch, edited_run).changes] == kept
 
@@ -194,13 +191,14 @@ def test_arguments_must_be_a_list():
 
 
 @pytest.mark.gpu
-def test_the_commands_on_a_gpu(tmp_path):
+def test_the_commands_on_a_gpu(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(TRAINS.replace('"cpu"', '"cuda"'))
     (tmp_path / "parts.py").write_text(PARTS)
 
     def output(verb):
-        command = [sys.executable, "-m", "tcwork", verb, "train.py", "--json", "--", "log.txt", "cuda"]
-        return json.loads(subprocess.check_output(command, cwd=tmp_path))
+        assert main([verb, "train.py", "--json", "--", "log.txt", "cuda"]) == 0
+        return json.loads(capsys.readouterr().out)
 
     assert output("tune")["diff"].startswith("--- a/parts.py")
     assert any("train.py:8" in row["where"] for row in output("audit")["operators"])

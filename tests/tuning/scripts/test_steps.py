@@ -4,7 +4,6 @@ import builtins
 import sys
 import textwrap
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
@@ -69,6 +68,16 @@ for i in range(12):  # place, loop
     model(X[torch.randint(96, (4,))]).sum().backward(); opt.step()
     if i % 2:
         for x in loader: model(x)
+"""),
+    "a loop over the optimizers": (2, """
+pairs = build(), build()
+for x in loader:  # place, loop
+    sum(model(x).sum() for model, _ in pairs).backward()
+    for _, opt in pairs: opt.step()
+"""),
+    "a comprehension": (1, """
+model = build()[0]
+torch.cat([model(torch.stack([row for row in x])) for x in loader])  # place, loop
 """),
     "inference": (1, """
 model = build()[0]
@@ -194,7 +203,7 @@ def test_the_step_moves_into_a_graphed_function_and_computes_the_same(tmp_path, 
 
     loop = f"model, opt = build()\ntotal = 0\nfor i, x in enumerate(loader):\n{textwrap.indent(body, '  ')}\n"
     unit, timing, written = timed(tmp_path, SETUP + loop)
-    form = Editor(Path(unit), timing, True).as_one_graph(0)
+    form = Editor(timing, {"torch"}).as_one_graph(0)
     assert (form and form.edits[-1].text.strip()) == call
     if form:
         exec(edited_units(form.edits)[unit], edited := {"seen": []})
@@ -207,7 +216,7 @@ def test_the_step_of_a_function_for_one_epoch_keeps_its_graph(tmp_path, monkeypa
     from tests.support.tuning import fake_graphs
 
     unit, timing, written = timed(tmp_path, SETUP + EPOCHS)
-    form = Editor(Path(unit), timing, True).as_one_graph(0)
+    form = Editor(timing, {"torch"}).as_one_graph(0)
     assert form.edits[-1].text.strip() == "loss = graphed_step_for(net, optimizer, scale)(x)"
     fake_graphs(monkeypatch)
     edited = timed(tmp_path, edited_units(form.edits)[unit])[2]
@@ -220,6 +229,19 @@ def test_a_local_that_a_later_epoch_brings_keeps_the_step_in_place(tmp_path):
         "    for x", "    if scale > 1: late = 2\n    for x"
     )
     assert timed(tmp_path, SETUP + source)[1].span is None
+
+
+def test_a_scaler_and_a_derivative_are_seen_under_any_name(tmp_path):
+    source = """
+from torch.amp import GradScaler as Scale
+from torch.autograd import grad as d
+(model, opt), _ = build(), Scale("cpu")
+for x in loader:
+    d(model(x.requires_grad_()).sum(), x, create_graph=True)[0].sum().backward(); opt.step()
+"""
+    for text, is_seen in ((source, True), (EPOCHS, False)):
+        timing = timed(tmp_path, SETUP + text)[1]
+        assert timing.has_a_scaler == timing.takes_derivatives == is_seen
 
 
 @pytest.mark.parametrize(("statement", "obstacle"), [("pass", ""), ("loader.dataset.tensors = (X,)", "state")])
