@@ -91,6 +91,7 @@ def audit(
         return TraceBox()
     from tcwork.auditing import auditor
     from tcwork.tuning import scripts
+    from tcwork.tuning.scripts.tuner import audit_script, job_for
     from tcwork.ui.progress import progress_line
 
     words = scripts.checked_arguments(subject, args, _args)
@@ -98,7 +99,7 @@ def audit(
         require_a_step(subject, "audit", _args)
     with progress_line("Auditing") as progress:
         if scripts.is_a_script(subject):
-            return scripts.audit(subject, words, measure, progress)
+            return audit_script(job_for(subject, words), progress, measure=measure)
         return auditor.audit(subject, once=once, measure=measure, progress=progress)
 
 
@@ -135,13 +136,14 @@ def tune(
     `compile` also tries `torch.compile`. No trial starts that would end after `budget_s` seconds, apart from compiling.
     """
     from tcwork.tuning import Settings, scripts, tune_step
+    from tcwork.tuning.scripts.tuner import job_for, tune_script
     from tcwork.ui.progress import progress_line
 
     words = scripts.checked_arguments(fn, args, _args)
     with progress_line("Tuning") as progress:
         settings = Settings(tolerance, compile, budget_s, progress)
         if scripts.is_a_script(fn):
-            return scripts.tune(fn, words, settings)
+            return tune_script(job_for(fn, words), settings)
         require_a_step(fn, "tune", _args)
         return tune_step(fn, settings)  # type: ignore[arg-type]
 

@@ -165,13 +165,14 @@ def _run(arguments: argparse.Namespace) -> int:
 def _audit(arguments: argparse.Namespace) -> int:
     from tcwork.auditing.auditor import audit_file
     from tcwork.tuning import scripts
+    from tcwork.tuning.scripts import tuner
     from tcwork.ui.audits import audit_report
     from tcwork.ui.progress import progress_line
 
     args = scripts.checked_arguments(arguments.file, arguments.script_args, ())
     if scripts.is_a_script(arguments.file):
         with progress_line("Auditing", in_logs=True) as progress:
-            report = scripts.audit(arguments.file, args, True, progress)
+            report = tuner.audit_script(tuner.job_for(arguments.file, args), progress)
     else:
         report = audit_file(sys.stdin.buffer if str(arguments.file) == "-" else arguments.file)
     _show(json.dumps(report.to_dict()) if arguments.json else audit_report(report))
@@ -180,6 +181,7 @@ def _audit(arguments: argparse.Namespace) -> int:
 
 def _tune(arguments: argparse.Namespace) -> int:
     from tcwork.tuning import Settings, scripts
+    from tcwork.tuning.scripts import tuner
     from tcwork.ui.progress import progress_line
     from tcwork.ui.script_tunings import report_without_the_diff
 
@@ -187,7 +189,7 @@ def _tune(arguments: argparse.Namespace) -> int:
         raise BadInput(f"{arguments.script} is not a .py file or a notebook.")
     with progress_line("Tuning", in_logs=True) as progress:
         settings = Settings(compile=arguments.compile, budget_s=arguments.budget_s, progress=progress)
-        tuning = scripts.tune(arguments.script, arguments.script_args, settings)
+        tuning = tuner.tune_script(tuner.job_for(arguments.script, arguments.script_args), settings)
     _show(json.dumps(tuning.to_dict()) if arguments.json else report_without_the_diff(tuning))
     if tuning.diff and not arguments.json:
         if sys.stdout.isatty():

@@ -118,11 +118,11 @@ def test_the_three_gemms_are_those_that_a_linear_layer_runs():
 def test_the_command_and_the_last_cell_pass_the_script_and_its_arguments(monkeypatch):
     asked = []
 
-    def tune(script, args, _settings):
+    def job_for(script, args):
         asked.append((str(script), args))
         raise tc.TcworkError("Far enough.")
 
-    monkeypatch.setattr("tcwork.tuning.scripts.tune", tune)
+    monkeypatch.setattr("tcwork.tuning.scripts.tuner.job_for", job_for)
     (command,) = re.findall(r"```sh\ntcwork (.*)", "".join(cells(NOTEBOOK, "markdown")))
     (cell,) = (cell for cell in OTHERS if "tc.tune(" in cell)
     cli.main(command.split())

@@ -8,18 +8,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from tcwork.model.errors import BadInput
-
-if TYPE_CHECKING:
-    from tcwork.auditing.report import Audit
-    from tcwork.tuning import Settings
-    from tcwork.tuning.report import ScriptTuning
 
 
 def is_a_script(subject: object) -> bool:
@@ -28,10 +20,9 @@ def is_a_script(subject: object) -> bool:
         return False
     if text.lower().endswith((".py", ".ipynb")):
         return True
-    if not os.path.isfile(text):  # noqa: PTH113 - Path would raise for a long text
-        return False
-    with suppress(OSError), Path(text).open("rb") as file:
-        return re.match(rb"#!.*python", file.readline(200)) is not None
+    if os.path.isfile(text) and os.access(text, os.R_OK):  # noqa: PTH113 - Path would raise for a long text
+        with Path(text).open("rb") as file:
+            return re.match(rb"#!.*python", file.readline(200)) is not None
     return False
 
 
@@ -44,15 +35,3 @@ def checked_arguments(subject: object, args: Sequence[object] | None, positional
     if not is_a_list or (positional and is_a_script(subject)):
         raise BadInput(f'Give the arguments as in args=["--batch-size", "64"]; got {positional or args!r}.')
     return [str(each) for each in args or ()]
-
-
-def audit(script: Any, args: list[str], measure: bool, progress: Callable[[str], None]) -> Audit:
-    from tcwork.tuning.scripts import tuner
-
-    return tuner.audit_script(replace(tuner.job_for(script, args), measure=measure), progress)
-
-
-def tune(script: Any, args: list[str], settings: Settings) -> ScriptTuning:
-    from tcwork.tuning.scripts import tuner
-
-    return tuner.tune_script(tuner.job_for(script, args), settings)

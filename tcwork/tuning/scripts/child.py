@@ -8,6 +8,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import CodeType
@@ -22,7 +23,6 @@ from tcwork.auditing.capture.loop import LoopCapture
 from tcwork.auditing.undo.frames import is_a_users_file
 from tcwork.auditing.undo.side_effects import allow_side_effects
 from tcwork.model.errors import TcworkError, message_for
-from tcwork.tuning import Settings
 from tcwork.tuning.report import tuning_from_dict
 from tcwork.tuning.scripts import guards, mirror, sources
 from tcwork.tuning.scripts.runs import Job, Timing
@@ -37,6 +37,10 @@ _NO_LOOP = (
     "The script ended without {}. tcwork needs a PyTorch loop of at least five weight updates or model calls, or a "
     "call of `generate`. Check its arguments, which go after `--`."
 )
+_ONE_OF_SEVERAL = (
+    "The script expects to be one of several ranks, and tcwork measures one process on one GPU. To make it the only "
+    "rank, set `RANK=0 LOCAL_RANK=0 WORLD_SIZE=1 MASTER_ADDR=localhost MASTER_PORT=29500`."
+)
 _ON_THE_CPU = "The script runs its model on the CPU. Move the model and its batches to the GPU first."
 
 
@@ -47,8 +51,7 @@ class Child:
         self._stack = Stack(self._job.edited)
         self._recorder: Recorder | None = None
         self._expected: Event | None = None  # the least that its loop seems to do
-        self._started: float | None = None  # when the first iteration ended
-        self._awaits_its_turn = bool(self._job.turn)
+        self._started: float | None = None  # when its start-up was over
 
     def run(self) -> NoReturn:
         script = mirror.redirect(self._job.script) if mirror.ROOT else self._job.script
@@ -95,14 +98,11 @@ class Child:
     def _tune(self, step: Step, timing: Timing) -> object:
         assert self._recorder
         allow_side_effects()
-        self._started = self._started or time.monotonic()
         frame = timing.place and self._stack.frame_at(timing.place)
         variables = frame.f_globals | dict(frame.f_locals) if frame else {"torch": torch}
-        names = variables.keys() - ({"torch"} if not frame or frame.f_globals.get("torch") is not torch else set())
-        limits = self._job.tolerance, self._job.compile, self._job.search_s
-        settings = Settings(*limits, self._progress, variables, step.use_batch, in_a_loop=True)
+        settings = replace(self._job.settings, progress=self._progress, variables=variables, use_batch=step.use_batch)
         machine = self._job.machine(self._recorder.device) if self._job.machine else _machine_of(self._recorder.device)
-        return tuning_from_dict(tune_on(machine, step, settings).to_dict()), names
+        return tuning_from_dict(tune_on(machine, step, settings).to_dict())
 
     def _compile(self, file: str) -> CodeType | None:
         unit, timing = sources.unit_of(file), self._job.timing
@@ -115,22 +115,17 @@ class Child:
         call()
 
     def _on_end(self, iterations: Iterations) -> None:
-        if self._awaits_its_turn and (iterations.count >= 1 or iterations.kind == Event.GENERATE):
-            self._channel.send(("turn", ""))
-            self._awaits_its_turn, self._started = self._channel.recv(), None
-        if self._started is None:
-            self._started = time.monotonic()
+        if self._started is None and (iterations.count >= 1 or iterations.kind == Event.GENERATE):
             self._progress("following its loop")
 
     def _finish_unless_training_is_due(self, iterations: Iterations, result: Callable[[], object]) -> None:
         """Finishes, unless this may be an evaluation that comes before the training."""
         if self._job.timing:
             self._expected = Event[self._job.timing.kind]
-        elif self._seconds > self._job.budget_s / 3:
+        elif self._seconds > self._job.settings.budget_s / 3:
             self._expected = Event.FORWARD
         elif self._expected is None:
-            code = "".join(map(sources.text_of, self._stack.units()))
-            self._expected = Event.BACKWARD if _TRAINS.search(code) else Event.FORWARD
+            self._expected = Event.BACKWARD if any(map(_TRAINS.search, self._stack.units().values())) else Event.FORWARD
         if iterations.kind >= self._expected:
             self._finish(result)
 
@@ -153,6 +148,9 @@ class Child:
 
     def _progress(self, doing: str) -> None:
         self._channel.send(("progress", doing))
+        if self._started is None:
+            self._channel.recv()  # its turn
+            self._started = time.monotonic()
 
     def _stop(self, message: str) -> None:
         lines = [f" at `{Path(unit).name}:{line}`" for unit, line in self._stack.lines()]
@@ -172,7 +170,7 @@ def _failure(error: BaseException) -> str:
     frames = [each for each in traceback.extract_tb(error.__traceback__) if is_a_users_file(each.filename)]
     said = "".join([*traceback.format_list(frames[-4:]), *traceback.format_exception_only(error)]).rstrip()
     if re.search(r"\b(LOCAL_RANK|RANK|WORLD_SIZE|MASTER_ADDR)\b", str(error)):
-        return guards.SEVERAL_RANKS.format(", or expects to be one of them")
+        return _ONE_OF_SEVERAL
     return f"The script failed:\n{said.replace(mirror.ROOT, '')}"
 
 

@@ -17,8 +17,7 @@ from typing import NamedTuple
 from tcwork.diagnosis.switches import CUDA_GRAPH
 from tcwork.tuning.scripts import sources
 from tcwork.tuning.scripts.runs import Timing
-from tcwork.tuning.scripts.sources import Position
-from tcwork.tuning.scripts.stack import calls_of, end_of
+from tcwork.tuning.scripts.sources import Position, calls_of, end_of
 
 Keywords = Mapping[str, object]
 
@@ -61,15 +60,16 @@ class Form(NamedTuple):
 
 
 class Editor:
-    def __init__(self, timing: Timing, names: set[str]) -> None:
-        self._timing, self._names = timing, names  # that are known in front of the loop
-        self._units = {unit: sources.text_of(unit) for unit in timing.units}
-        self.has_a_scaler = timing.has_a_scaler
+    def __init__(self, timing: Timing) -> None:
+        self._timing, self._names, self.has_a_scaler = timing, timing.names, timing.has_a_scaler
+        # A file that the script itself writes cannot be edited.
+        units = ((unit, text) for unit, text in timing.units.items() if sources.file_of(unit).is_file())
+        self._units = {unit: text for unit, text in units if sources.text_of(unit) == text}
 
     def as_a_setting(self, id: str) -> Form | None:
         """The change as an argument of the framework or of the optimizers, if it can safely be one."""
         hazard = _HAZARDS.get((self._timing.framework, id.partition("-")[0]))
-        if hazard and re.search(hazard, "".join(self._units.values())):
+        if hazard and re.search(hazard, "".join(self._timing.units.values())):
             return None
         if id == "fused-optimizer" and self.has_a_scaler:  # which fails once an older checkpoint switches that off
             return None
@@ -90,9 +90,8 @@ class Editor:
         self, definitions: Sequence[str], statements: str, order: int, place: Position | None = None
     ) -> Form | None:
         """The statements in front of the loop, and their definitions in front of the function that holds it."""
-        if not (place := place or self._timing.place):
+        if not (place := place or self._timing.place) or not (text := self._units.get(place.unit)):
             return None
-        text = sources.text_of(place.unit)
         lines = _lines(text)
         indent = lines[place.line - 1][: place.column]
         definitions = [*([] if "torch" in self._names else ["import torch"]), *definitions]
@@ -102,25 +101,22 @@ class Editor:
             return None
         outer = next(node for node in sources.parse(place.unit, text).body if (node.end_lineno or 0) >= place.line)
         top = min(node.lineno for node in (outer, *getattr(outer, "decorator_list", ())))
-        ending = "\r\n" if "\r\n" in text else "\n"
 
         def before(line: int, code: str, order: int) -> Edit:
             while line > 2 and lines[line - 2].lstrip().startswith("#"):  # a comment stays with its statement
                 line -= 1
-            return Edit(Position(place.unit, line, 0), f"{code}\n".replace("\n", ending), order=order)
+            return Edit(Position(place.unit, line, 0), f"{code}\n", order=order)
 
         edits = [before(top, each, -1 if "\n" in each else -2) for each in definitions]
         edits += [before(place.line, textwrap.indent(statements, indent), order)] if statements else []
-        return Form(
-            "\n".join([*definitions, statements]), f"before {place if statements else place._replace(line=top)}", edits
-        )
+        where = f"before {place if statements else place._replace(line=top)}"
+        return Form("\n".join([*definitions, statements]), where, edits)
 
     def as_one_graph(self, order: int) -> Form | None:
         """Moves the step out of the loop's body, into a function that is replayed as a CUDA graph."""
         if not (span := self._timing.span) or not (loop := self._timing.loop):
             return None
-        text = sources.text_of(loop.unit)
-        if _GRAPHED_STEP in text:
+        if not (text := self._units.get(loop.unit)) or _GRAPHED_STEP in text:
             return None
         moved = "".join(_lines(text)[span.first_line - 1 : span.last_line])
         indent = moved[: len(moved) - len(moved.lstrip())]
@@ -158,16 +154,14 @@ class Editor:
     def _keywords(self, ends: Sequence[Position | None], keywords: Keywords) -> Form | None:
         edits, places = [], []
         for end in dict.fromkeys(ends):
-            if end is None:
+            if end is None or not (text := self._units.get(end.unit)):
                 return None
-            text = sources.text_of(end.unit)
             calls = (node for node in ast.walk(sources.parse(end.unit, text)) if isinstance(node, ast.Call))
             call = next(call for call in calls if end_of(call, end.unit) == end)
             edits += _with_keywords(call, end, text, keywords)
             places.append(f"in {ast.unparse(call.func)}(...), {end._replace(line=call.lineno)}")
-        return Form(
-            ", ".join(f"{name}={_literal(value)}" for name, value in keywords.items()), "; ".join(places), edits
-        )
+        line = ", ".join(f"{name}={_literal(value)}" for name, value in keywords.items())
+        return Form(line, "; ".join(places), edits)
 
 
 def edited_units(edits: Iterable[Edit]) -> dict[str, str]:
@@ -177,7 +171,8 @@ def edited_units(edits: Iterable[Edit]) -> dict[str, str]:
         unit, line, column = edit.start
         text = sources.text_of(unit)
         old, at = units.get(unit, _bytes(text)), len(_bytes("".join(_lines(text)[: line - 1]))) + column
-        units[unit] = old[:at] + _bytes(edit.text) + old[at + edit.removed :]
+        new = edit.text.replace("\n", "\r\n" if "\r\n" in text else "\n")
+        units[unit] = old[:at] + _bytes(new) + old[at + edit.removed :]
     return {unit: content.decode(errors="surrogateescape") for unit, content in units.items()}
 
 
@@ -222,13 +217,10 @@ def _with_keywords(call: ast.Call, end: Position, text: str, keywords: Keywords)
         return [*edits, Edit(end._replace(column=end.column - 1), "".join(f"{each}, " for each in added))]
     last = max(arguments, key=after)
     opening = lines[last.lineno - 1][: last.col_offset]
-    if opening.strip() or after(last).line == end.line:
-        return [*edits, Edit(after(last), "".join(f", {each}" for each in added))]
-    ending = "\r\n" if "\r\n" in text else "\n"
     line, column = after(last)[1:]
-    if _bytes(lines[line - 1])[column:].lstrip().startswith(b","):  # a comment may follow
-        return [*edits, Edit(Position(end.unit, line + 1, 0), "".join(f"{opening}{each},{ending}" for each in added))]
-    return [*edits, Edit(Position(end.unit, line, column), "".join(f",{ending}{opening}{each}" for each in added))]
+    if opening.strip() or line == end.line or not _bytes(lines[line - 1])[column:].startswith(b","):
+        return [*edits, Edit(after(last), "".join(f", {each}" for each in added))]
+    return [*edits, Edit(Position(end.unit, line + 1, 0), "".join(f"{opening}{each},\n" for each in added))]
 
 
 def _literal(value: object) -> str:

@@ -27,7 +27,7 @@ _ENVIRONMENT = {
 }
 _UPLOAD = re.compile(rb"(POST|PUT|PATCH|DELETE) (?!\S*/paths-info/)\S+ HTTP/")  # Hugging Face lists files with a POST
 _INPUT = "The script waits for input{}, and tcwork runs it without a terminal. Give that value as an argument."
-SEVERAL_RANKS = (
+_SEVERAL_RANKS = (
     "The script starts several ranks{}, and tcwork measures one process on one GPU. Run it without `torchrun`, with "
     "`devices=1` or `CUDA_VISIBLE_DEVICES=0`, and keep the changes for the full run."
 )
@@ -50,8 +50,7 @@ def install(stop: Callable[[str], None]) -> None:
     for owner, name in ((socket.socket, "send"), (socket.socket, "sendall"), (ssl.SSLSocket, "send")):
         _before(owner, name, partial(_before_sending, stop))
     _before(ssl.SSLObject, "write", partial(_before_sending, stop))
-    _before(torch.multiprocessing, "spawn", partial(_before_spawning, stop))
-    _before(torch.multiprocessing, "start_processes", partial(_before_spawning, stop))
+    vars(torch.multiprocessing).update(dict.fromkeys(["spawn", "start_processes"], partial(_spawn, stop)))
     _before(torch.distributed, "init_process_group", partial(_before_joining, stop))
 
 
@@ -81,7 +80,7 @@ def _on_event(stop: Callable[[str], None], event: str, args: tuple[Any, ...]) ->
     if event == "subprocess.Popen":
         is_a_rank = int((args[3] or {}).get("WORLD_SIZE", 1)) > 1
         if is_a_rank or re.search(r"torchrun|torch\.distributed\.(run|launch)", str(args[1])):
-            stop(SEVERAL_RANKS)
+            stop(_SEVERAL_RANKS)
 
 
 def _before_sending(stop: Callable[[str], None], _socket: object, data: bytes, *_: object, **__: object) -> None:
@@ -91,10 +90,11 @@ def _before_sending(stop: Callable[[str], None], _socket: object, data: bytes, *
         raise PermissionError(_SENDS.format(""))  # telemetry, which the script can do without
 
 
-def _before_spawning(stop: Callable[[str], None], *_: object, **__: object) -> None:
-    stop(SEVERAL_RANKS)
+def _spawn(stop: Callable[[str], None], fn: Any, args: Any = (), nprocs: int = 1, *_: object, **__: object) -> None:
+    """Runs a single rank in this process, where its loop can be followed."""
+    stop(_SEVERAL_RANKS) if nprocs > 1 else fn(0, *args)
 
 
 def _before_joining(stop: Callable[[str], None], *args: Any, world_size: int = -1, **_: object) -> None:
     if max(world_size, *args[3:4], int(os.environ.get("WORLD_SIZE", 1))) > 1:
-        stop(SEVERAL_RANKS)
+        stop(_SEVERAL_RANKS)

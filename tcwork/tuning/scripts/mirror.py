@@ -25,16 +25,16 @@ from unittest.mock import patch
 libc = ctypes.CDLL(None, use_errno=True)
 ROOT = os.environ.get("TCWORK_MIRROR", "")  # empty in a process that does not run in a mirror
 
-# The system calls, by their arguments: a path (p), one to remove (r), a folder to enter or make (e), the next path's
-# folder (d), and flags (f). Then the filter's name for the processor, and the registers of a call and its arguments.
-_X86 = {"pf": [2], "dpf": [257], "r": [87], "dr": [263], "pp": [82, 86], "dpdp": [264, 265, 316], "e": [80, 83]}
-_X86 |= {"de": [258], "-p": [88], "-dp": [266], "dp": [259, 260, 261, 268, 280, 452]}
-_X86 |= {"p": [76, 84, 85, 90, 92, 94, 132, 133, 188, 189, 197, 198, 235]}
-_ARM = {"dpf": [56], "dr": [35], "dpdp": [37, 38, 276], "e": [49], "de": [34], "-dp": [36], "p": [5, 6, 14, 15, 45]}
+# The system calls, by their arguments: a path (p), one to remove (r), a folder to make (m), the next path's folder (d),
+# and flags (f). Then the filter's name for the processor, and the registers of a call and its arguments.
+_X86 = {"pf": [2], "dpf": [257], "r": [87], "dr": [263], "pp": [82, 86], "dpdp": [264, 265, 316], "m": [83]}
+_X86 |= {"dm": [258], "-p": [88], "-dp": [266], "dp": [259, 260, 261, 268, 280, 452]}
+_X86 |= {"p": [76, 80, 84, 85, 90, 92, 94, 132, 133, 188, 189, 197, 198, 235]}
+_ARM = {"dpf": [56], "dr": [35], "dpdp": [37, 38, 276], "dm": [34], "-dp": [36], "p": [5, 6, 14, 15, 45, 49]}
 _ARM |= {"dp": [33, 53, 54, 88, 452]}
-_CALLS, _PROCESSOR, _REGISTERS = (
-    (_ARM, 0xC00000B7, (8, 0, 1, 2, 3)) if platform.machine() == "aarch64" else (_X86, 0xC000003E, (15, 14, 13, 12, 7))
-)
+_CALLS, _CHDIR, _PROCESSOR, _REGISTERS = _X86, 80, 0xC000003E, (15, 14, 13, 12, 7)
+if platform.machine() == "aarch64":
+    _CALLS, _CHDIR, _PROCESSOR, _REGISTERS = _ARM, 49, 0xC00000B7, (8, 0, 1, 2, 3)
 _LETTERS = {number: letters for letters, numbers in _CALLS.items() for number in numbers}
 _NOT_OFFERED = 425, 437  # io_uring and openat2, whose flags the filter cannot see
 _LOAD, _IF_EQUAL, _IF_ANY_OF, _RETURN = 0x20, 0x15, 0x45, 0x06
@@ -125,13 +125,13 @@ def _refused(pid: int, call: list[int], scratch: Path) -> Iterator[int]:
     for index, (letter, value) in enumerate(zip(letters, call[1:], strict=False), 1):
         if letter == "d":
             folder = f"fd/{number}" if (number := ctypes.c_int(value).value) >= 0 else "cwd"
-        elif letter in "per" and value:
+        elif letter in "prm" and value:
             with Path(f"/proc/{pid}/mem").open("rb", 0) as memory:
                 given = Path(os.fsdecode(os.pread(memory.fileno(), 4096, value).partition(b"\0")[0]))
             start = Path() if given.is_absolute() else Path(f"/proc/{pid}/{folder}").readlink()
             path = start / given
-            path = _own(path.parent, scratch) / path.name if letter == "r" else _own(path, scratch, is_emptied)
-            is_harmless = "e" in letters and path.is_dir()
+            path = _own(path.parent, scratch) / path.name if letter in "rm" else _own(path, scratch, is_emptied)
+            is_harmless = (letter == "m" or call[0] == _CHDIR) and path.is_dir()
             if not (path.is_relative_to(scratch) or _OF_THE_SYSTEM.match(str(path)) or is_harmless):
                 print(f"tcwork kept native code from changing {path}. Use a relative path.", file=sys.stderr)
                 yield index

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -18,6 +18,7 @@ from typing import IO, Any, Literal, NamedTuple
 
 from tcwork.model.errors import TcworkError
 from tcwork.sources.worker.client import python_command
+from tcwork.tuning import Settings
 from tcwork.tuning.scripts import sandbox
 from tcwork.tuning.scripts.sources import Position
 
@@ -70,15 +71,12 @@ class Timing:
     place: Position | None  # the statement in front of which lines can go
     framework: str  # "lightning", "transformers" or empty
     options_class: str  # that takes the framework's settings
-    units: list[str]  # all of the user's that were loaded
+    units: dict[str, str]  # the text of all of the user's that were loaded
+    names: set[str]  # the variables at `place`
     span: Span | None = None
     pauses: int = 0  # how many iterations `paused` covers
     has_a_scaler: bool = False
     takes_derivatives: bool = False  # with `autograd.grad`, as for the residual of a differential equation
-
-    @property
-    def with_pauses_us(self) -> float:
-        return self.wall_us / (1 - self.paused)
 
 
 @dataclass(frozen=True)
@@ -88,10 +86,7 @@ class Job:
     task: Literal["time", "search", "audit"] = "time"
     edited: Mapping[str, str] = field(default_factory=dict)  # the text to run for some units
     timing: Timing | None = None  # of the script as written
-    tolerance: float = 0.03
-    compile: bool = False
-    budget_s: float = 60
-    search_s: float = 30  # the search's part of that
+    settings: Settings = field(default_factory=lambda: Settings(progress=print))  # which can be pickled
     measure: bool = True
     machine: Callable[[Any], Any] | None = None  # gives the `Machine` for a device, in place of its GPU
     turn: Any = None  # a lock to hold while measuring, so that several scripts can start up side by side
@@ -110,7 +105,7 @@ class Runs:
             with theirs:
                 process = self._start(theirs.fileno(), log)
             try:
-                channel.send(replace(self.job, turn=bool(self.job.turn), **changes))
+                channel.send(replace(self.job, turn=None, **changes))
                 result, seconds = self._wait(doing, process.pid, channel, log, turn)
             except (EOFError, ConnectionError):
                 if (status := process.wait()) == sandbox.UNPROTECTED:
@@ -141,8 +136,8 @@ class Runs:
 
     def _wait(self, doing: str, session: int, channel: Connection, log: IO[bytes], turn: ExitStack) -> Any:
         heard = active = time.monotonic()
-        limit = math.inf if self.job.compile else _LONGEST_START * self.job.budget_s
-        step, activity = "starting", 0
+        budget = math.inf if self.job.settings.compile else self.job.settings.budget_s
+        step, activity, limit = "starting", 0, _LONGEST_START * budget
         while True:
             self._progress(f"{doing}, {step}")
             if channel.poll(1):
@@ -151,18 +146,17 @@ class Runs:
                     return content
                 if outcome in ("failed", "stopped"):
                     raise ScriptFailed(content + (_last_output(log) if outcome == "failed" else ""))
-                if outcome == "turn":
-                    turn.enter_context(self.job.turn)
-                    channel.send(False)
-                if self.job.timing and not self.job.compile:  # its loop has begun, and we know how long that takes
-                    limit = self.job.budget_s + self.seconds
-                step, heard, active = content or step, time.monotonic(), time.monotonic()
+                if step == "starting":
+                    turn.enter_context(self.job.turn or nullcontext())
+                    channel.send(None)
+                    limit = budget + self.seconds if self.job.timing else limit  # the first run shows what it needs
+                step, heard, active = content, time.monotonic(), time.monotonic()
             stats = (stat.rpartition(b") ")[2].split() for stat in sandbox.processes("stat").values())
             now = sum(sum(map(int, fields[11:15])) for fields in stats if int(fields[3]) == session)  # CPU time
             now += _IDLE_TICKS * os.fstat(log.fileno()).st_size
             if abs(now - activity) >= _IDLE_TICKS:
                 activity, active = now, time.monotonic()
-            if (seconds := time.monotonic() - active) > max(self.job.budget_s / 2, 3):
+            if (seconds := time.monotonic() - active) > max(self.job.settings.budget_s / 2, 3):
                 raise ScriptFailed(_IDLE.format(seconds) + _last_output(log))
             if (seconds := time.monotonic() - heard) > limit:
                 raise ScriptFailed(_TOO_SLOW.format(seconds) + _last_output(log))

@@ -36,8 +36,7 @@ def supervise(parent: int, scratch: Path, command: list[str]) -> int:
     libc.prctl(_SUBREAPER, 1, 0, 0, 0)  # daemons become our children
     signal.pthread_sigmask(signal.SIG_BLOCK, _NEWS)
     libc.prctl(_DEATH_SIGNAL, signal.SIGTERM, 0, 0, 0)
-    own = Path(tempfile.mkdtemp(dir=scratch))  # each run starts from the user's files
-    status = 0
+    own, status = Path(tempfile.mkdtemp(dir=scratch)), 0  # each run starts from the user's files
     for confine in (_enter_overlay, mirror.enter) if _suits_an_overlay() else (mirror.enter, _enter_overlay):
         if os.getppid() != parent or (status := _run(command, confine, own)) != UNPROTECTED:
             break

@@ -83,6 +83,15 @@ def parse(unit: str, text: str) -> ast.Module:
     return ast.parse("\n" * text[: len(text) - len(text.lstrip())].count("\n") + code, unit)  # it drops blank lines
 
 
+def calls_of(name: str, tree: ast.AST) -> list[ast.Call]:
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    return [call for call in calls if name in (getattr(call.func, "id", None), getattr(call.func, "attr", None))]
+
+
+def end_of(call: ast.expr, unit: str) -> Position:
+    return Position(unit, call.end_lineno or 0, call.end_col_offset or 0)
+
+
 def run(script: Path, args: list[str], compile_unit: Callable[[str], CodeType | None]) -> None:
     """Runs it as `python` or Jupyter would. `compile_unit` gives the code of any unit that is not to run as it is."""
     get_code = SourceFileLoader.get_code
@@ -92,14 +101,14 @@ def run(script: Path, args: list[str], compile_unit: Callable[[str], CodeType | 
     main = sys.modules["__main__"] = ModuleType("__main__")
     sys.argv = [str(script), *args]
     sys.path.insert(0, str(script.resolve().parent))
-    if script.is_relative_to(Path.cwd()):  # it may be meant for `python -m package.script`
-        sys.path.append(str(Path.cwd()))
-        main.__package__ = ".".join(script.parent.relative_to(Path.cwd()).parts)
+    sys.path.append(str(Path.cwd()))  # it may be meant for `python -m package.script`
     if script.suffix.lower() == ".ipynb":
         os.chdir(script.parent)
         _start_ipython(main)
     else:
         main.__file__ = str(script)
+        if any(isinstance(node, ast.ImportFrom) and node.level for node in parse(str(script), read(script)).body):
+            main.__package__ = os.path.relpath(script.parent).replace(os.sep, ".").strip(".")
     for unit, text in units_of(script).items():
         linecache.cache[unit] = len(text), None, text.splitlines(keepends=True), unit
         exec(compile_unit(unit) or compiled(unit, parse(unit, text)), vars(main))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 from itertools import islice, takewhile
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any
 from tcwork.auditing.capture.callers import own_attributes
 from tcwork.auditing.undo import frames
 from tcwork.tuning.scripts import sources
-from tcwork.tuning.scripts.sources import Position, unit_of
+from tcwork.tuning.scripts.sources import Position, calls_of, end_of, unit_of
 
 _TCWORK = f"{Path(__file__).parents[2]}{os.sep}"
 COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp)
@@ -35,26 +35,27 @@ class Stack:
     def lines(self) -> list[tuple[str, int]]:
         return [(unit_of(frame.f_code.co_filename), frame.f_lineno) for frame in self.frames()]
 
-    def units(self) -> list[str]:
+    def units(self) -> dict[str, str]:
         """All of the user's code that has been loaded, with every cell of a notebook."""
         loaded = (str(own_attributes(module).get("__file__")) for module in list(sys.modules.values()))
         files = [sources.file_of(unit) for unit, _ in self.lines()]
         files += [Path(unit_of(file)) for file in loaded if _is_the_users_source(file)]
-        return [unit for file in dict.fromkeys(files) if file.is_file() for unit in sources.units_of(file)]
+        return dict(each for file in dict.fromkeys(files) if file.is_file() for each in sources.units_of(file).items())
 
     def statements(self) -> list[tuple[Position, Any]]:
         """The loops and simple statements that are running, from the outermost, and outside any `Trainer`."""
-        return [(position, node) for frame in self._outside_trainers() for position, node in self._statements(frame)]
+        outer = takewhile(lambda frame: frame.f_code.co_qualname not in _TRAINERS, self._from_the_root())
+        return [each for frame in filter(_is_the_users, outer) for each in self._statements(frame)]
 
     def frame_at(self, place: Position) -> FrameType | None:
         return next((frame for frame in self.frames() if place in dict(self._statements(frame))), None)
 
     def call_of(self, name: str) -> Position | None:
         """The end of the user's innermost running call, if it calls something of this name."""
-        ends = [_running(frame) for frame in self.frames()[-1:]]
-        return next(
-            (end for end in ends for call in calls_of(name, self.tree(end.unit)) if end_of(call, end.unit) == end), None
-        )
+        for end in map(_running, self.frames()[-1:]):
+            if any(end_of(call, end.unit) == end for call in calls_of(name, self.tree(end.unit))):
+                return end
+        return None
 
     def _from_the_root(self) -> list[FrameType]:
         return list(takewhile(lambda frame: frame is not self._root, frames.stack()))[::-1]
@@ -64,10 +65,6 @@ class Stack:
             return sources.parse(unit, self._edited.get(unit) or sources.text_of(unit))
         except (OSError, SyntaxError):  # the script has generated it
             return ast.Module([], [])
-
-    def _outside_trainers(self) -> Iterator[FrameType]:
-        outer = takewhile(lambda frame: frame.f_code.co_qualname not in _TRAINERS, self._from_the_root())
-        return filter(_is_the_users, outer)
 
     def _statements(self, frame: FrameType) -> list[tuple[Position, Any]]:
         unit, found = unit_of(frame.f_code.co_filename), list[Any]()
@@ -88,15 +85,6 @@ def trainer_on_the_stack() -> tuple[str, Any]:
         if (framework := _TRAINERS.get(frame.f_code.co_qualname)) and framework in frames.module_of(frame):
             return framework, frame.f_locals["self"]
     return "", None
-
-
-def calls_of(name: str, tree: ast.AST) -> list[ast.Call]:
-    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
-    return [call for call in calls if name in (getattr(call.func, "id", None), getattr(call.func, "attr", None))]
-
-
-def end_of(call: ast.expr, unit: str) -> Position:
-    return Position(unit, call.end_lineno or 0, call.end_col_offset or 0)
 
 
 def _running(frame: FrameType) -> Position:

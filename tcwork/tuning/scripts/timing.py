@@ -19,8 +19,7 @@ from torch.utils.data import DataLoader
 from tcwork.auditing.capture.iterations import Event, Iterations
 from tcwork.auditing.capture.loaders import attributes_of, loader_notes
 from tcwork.tuning.graphs import WARM_UP_CALLS
-from tcwork.tuning.scripts import sources
-from tcwork.tuning.scripts.runs import Span, Timing
+from tcwork.tuning.scripts.runs import Timing
 from tcwork.tuning.scripts.sources import Position
 from tcwork.tuning.scripts.stack import LOOPS, Stack, trainer_on_the_stack
 from tcwork.tuning.scripts.whole_step import span_in
@@ -160,45 +159,32 @@ class Timer(Iterations):
         framework, trainer = trainer_on_the_stack()
         has_a_body = not framework and self.kind != Event.GENERATE
         loop = self._loops[-1] if self._loops and has_a_body else None
-        place = next(
-            _after_building(self._stack, self._weight_lines | (set() if framework else self._optimizer_lines)), None
-        )
+        place = _after_building(self._stack, self._weight_lines | (set() if framework else self._optimizer_lines))
         body = ast.walk(dict(self._stack.statements())[loop]) if loop else ()
         attributes = (node for node in body if isinstance(node, ast.Attribute))
         self._set_in_the_loop = {
             node.attr for node in attributes if isinstance(node.ctx, ast.Store) or node.attr.startswith("set_")
         }
+        frame = place and self._stack.frame_at(place)
         return {
+            "names": {*frame.f_locals} - {"torch"} | {*frame.f_globals} if frame else set(),  # definitions are global
             "loop": loop,
             "place": place,
             "framework": framework,
             "options_class": type(trainer.args if framework == "transformers" else trainer).__name__,
             "units": self._stack.units(),
-            "span": self._span(loop, place) if loop and place and self.kind == Event.UPDATE else None,
+            "span": span_in(self._stack, loop, place) if loop and place and self.kind == Event.UPDATE else None,
         }
 
-    def _span(self, loop: Position, place: Position) -> Span | None:
-        frame, nodes = self._stack.frame_at(loop), dict(self._stack.statements())
-        if frame is None:
-            return None
-        scopes = list(map(self._stack.tree, sources.units_of(sources.file_of(loop.unit))))
-        trees = list(map(self._stack.tree, self._stack.units()))
-        if frame is self._stack.frame_at(place):
-            return span_in(nodes[loop], nodes[place], frame, scopes, trees, runs_once=True)
-        outer = next(node for position, node in nodes.items() if self._stack.frame_at(position) is frame)
-        return span_in(nodes[loop], outer, frame, scopes, trees, runs_once=False)
 
-
-def _after_building(stack: Stack, made: set[tuple[str, int]]) -> Iterator[Position]:
-    """The running statements in which no model or optimizer was built, from the outermost. A last resort follows."""
-    statements = stack.statements()
+def _after_building(stack: Stack, made: set[tuple[str, int]]) -> Position | None:
+    """The outermost running statement in which no model or optimizer was built."""
+    statements = [(position, node) for position, node in stack.statements() if isinstance(node, ast.stmt)]
     for position, node in statements:
-        if isinstance(node, ast.stmt) and not any(
-            (position.unit, line) in made for line in range(node.lineno, (node.end_lineno or 0) + 1)
-        ):
-            yield position
-    if statements and trainer_on_the_stack()[0]:  # a LightningModule may build its layers in `setup`
-        yield statements[-1][0]
+        if not any((position.unit, line) in made for line in range(node.lineno, (node.end_lineno or 0) + 1)):
+            return position
+    # A LightningModule may build its layers in `setup`.
+    return statements[-1][0] if statements and trainer_on_the_stack()[0] else None
 
 
 def _restarts(loader: DataLoader[Any]) -> bool:

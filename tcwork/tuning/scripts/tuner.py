@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean, pstdev
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tcwork.auditing.report import Audit
 from tcwork.diagnosis.step_modes import WORKER_OBSTACLES, LoaderObservation
@@ -33,54 +33,47 @@ _CLEAR_LEAD = 0.8  # of the search's best time, below which a graph of the whole
 _OF_MODELS, _FP16 = "graphed-model", "autocast-fp16"
 _NO_BODY = "The loop is inside a library that tcwork cannot follow, so only its loader was looked at. Tune a step."
 _NO_PLACE = "Not checked: its lines must go before the loop, and need the model or optimizer in a variable there."
+_PAUSED = "Evaluation, checkpoints and other pauses took {:.0%} of the loop, and are not in these times."
 _NO_FASTER = "The script is no faster with it."
 _OUT_OF_TIME = "Not checked in the script: the time budget was spent."
 
 
-def job_for(script: str | os.PathLike[str], args: list[str]) -> Job:
+def job_for(script: Any, args: list[str]) -> Job:
     """Raises for what can be told without running the script."""
     path = Path(os.path.abspath(os.path.expanduser(script)))  # noqa: PTH100, PTH111 - it must keep a link's own name
     if not path.is_file():
         raise BadInput(f"There is no file {script}.")
-    for unit, text in sources.units_of(path).items():
-        try:
-            sources.parse(unit, text)
-        except (SyntaxError, ValueError) as error:
-            if unit == str(path):  # a notebook may have a broken cell after its loop
-                raise BadInput(f"{path.name} is not valid Python: {error}.") from None
+    try:  # a notebook's units are its cells, of which one after its loop may be broken
+        sources.parse(str(path), sources.units_of(path).get(str(path), ""))
+    except SyntaxError as error:
+        raise BadInput(f"{path.name} is not valid Python: {error}.") from None
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise TcworkError("tcwork measures one process on one GPU, not several ranks. Run it without `torchrun`.")
     require_recent_torch()
     if not has_torch() or not find_gpu():
-        raise NoGpu(
-            f"Running a script needs torch and a GPU, so {path.name} was not run. A trace can be read anywhere."
-        )
+        raise NoGpu(f"Running a script needs torch and a GPU, so {path.name} was not run. A trace needs neither.")
     return Job(path, args)
 
 
-def audit_script(job: Job, progress: Callable[[str], None]) -> Audit:
-    with running(job, progress) as runs:
-        report: Audit = runs.run(job.script.name, task="audit")
-    return replace(report, script=str(job.script))
+def audit_script(job: Job, progress: Callable[[str], None], *, measure: bool = True) -> Audit:
+    with running(replace(job, measure=measure), progress) as runs:
+        return replace(cast(Audit, runs.run(job.script.name, task="audit")), script=str(job.script))
 
 
 def tune_script(job: Job, settings: Settings) -> ScriptTuning:
     start = time.monotonic()
-    job = replace(job, tolerance=settings.tolerance, compile=settings.compile, budget_s=settings.budget_s)
+    job = replace(job, settings=replace(settings, progress=print, in_a_loop=True))
     with running(job, settings.progress) as runs:
         timing: Timing = runs.run("timing the script")
         runs.job = replace(job, timing=timing)
-        found, names = _search(runs, timing)
-        check = _Check(runs, Editor(timing, names), found, timing, timing)
+        found = _search(runs, timing)
+        check = _Check(runs, Editor(timing), found, timing, timing)
         check.run()
     changes, seconds = [change.trial for change in check.kept], time.monotonic() - start
     diff, folder = diff_of(_edited(check.kept))
     ids = {*check.rejected, *(trial.id for trial in changes)}
-    paused = (
-        f"Evaluation, checkpoints and other pauses took {timing.paused:.0%} of the loop, and are not in these times."
-    )
     warnings = [*found.warnings, *([found.problem] if found.problem and changes else [])]
-    warnings += [paused] if timing.paused > _NOTABLE_PAUSES else []
+    warnings += [_PAUSED.format(timing.paused)] if timing.paused > _NOTABLE_PAUSES else []
     has_a_graph = any(trial.id in (CUDA_GRAPH.id, "static-cache") for trial in changes)
     return ScriptTuning(
         found.gpu,
@@ -102,17 +95,15 @@ def tune_script(job: Job, settings: Settings) -> ScriptTuning:
     )
 
 
-def _search(runs: Runs, timing: Timing) -> tuple[Tuning, set[str]]:
-    """The search's result, and the variables that the script has where its lines go."""
-    problem = _NO_BODY
-    seconds = max(runs.job.budget_s - _MOST_RUNS * runs.seconds, runs.job.budget_s / 2)
+def _search(runs: Runs, timing: Timing) -> Tuning:
+    problem, settings = _NO_BODY, runs.job.settings
+    settings = replace(settings, budget_s=max(settings.budget_s - _MOST_RUNS * runs.seconds, settings.budget_s / 2))
     if timing.loop or timing.framework or timing.kind == "GENERATE":
         try:
-            found: tuple[Tuning, set[str]] = runs.run("searching", task="search", search_s=seconds)
-            return found
+            return cast(Tuning, runs.run("searching", task="search", settings=settings))
         except ScriptFailed as error:
             problem = f"An iteration could not be repeated. {error}"
-    return Tuning(gpu.name if (gpu := find_gpu()) else "", timing.wall_us, problem=problem), set()
+    return Tuning(gpu.name if (gpu := find_gpu()) else "", timing.wall_us, problem=problem)
 
 
 class _Change(NamedTuple):
@@ -222,7 +213,8 @@ class _Check:
             replace(each.trial, line=each.form.line, where=each.form.where, wall_us=None, baseline_us=None)
             for each in added
         ]
-        if self.runs.count > 3 and self.runs.seconds > 0.9 * self.runs.job.budget_s and not self.runs.job.compile:
+        settings = self.runs.job.settings
+        if self.runs.count > 3 and self.runs.seconds > 0.9 * settings.budget_s and not settings.compile:
             self._leave_out(trials, _OUT_OF_TIME)
             return True
         setup = [*self.kept, *added]
@@ -257,7 +249,7 @@ def _edited(changes: list[_Change]) -> dict[str, str]:
 
 def _is_faster(new: Timing, old: Timing) -> bool:
     """Whether it gains, and not by pausing again and again, as `cudnn.benchmark` does for each new shape."""
-    keeps_pausing = new.pauses > _ONE_TIME_PAUSES and new.with_pauses_us > old.with_pauses_us
+    keeps_pausing = new.pauses > _ONE_TIME_PAUSES and new.wall_us / (1 - new.paused) > old.wall_us / (1 - old.paused)
     return new.wall_us < (1 - _LEAST_GAIN) * old.wall_us and not keeps_pausing
 
 

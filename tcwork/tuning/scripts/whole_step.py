@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from types import FrameType
 from typing import Any
 
 import torch
 
+from tcwork.tuning.scripts import sources
 from tcwork.tuning.scripts.runs import Span
+from tcwork.tuning.scripts.sources import Position
+from tcwork.tuning.scripts.stack import Stack
 
 _OF_THE_STEP, _ON_THE_HOST = {"zero_grad", "backward"}, {"item", "cpu", "tolist", "numpy", "print", "next"}
 _VALUE_ONLY, _DERIVATIVES = {"item", "detach", "data", "argmax", "shape", "size"}, {"backward", "grad"}
@@ -20,19 +22,13 @@ _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.comprehension, ast.ListCo
 _MOVABLE = (ast.Assign, ast.AugAssign, ast.Expr, ast.With)
 
 
-def span_in(
-    loop: ast.stmt,
-    outer: ast.stmt,
-    frame: FrameType,
-    scopes: Sequence[ast.AST],
-    trees: Sequence[ast.AST],
-    *,
-    runs_once: bool,
-) -> Span | None:
-    """The statements from the first call of a model to the weight update, which is running in this frame.
-
-    `outer` is the frame's statement around the loop. `scopes` is the code of its file, and `trees` all of the user's.
-    """
+def span_in(stack: Stack, loop_start: Position, place: Position) -> Span | None:
+    """The statements from the first call of a model to the weight update, which is running now."""
+    if not (frame := stack.frame_at(loop_start)):
+        return None
+    running, runs_once = dict(stack.statements()), frame is stack.frame_at(place)
+    loop, scopes = running[loop_start], list(map(stack.tree, sources.units_of(sources.file_of(loop_start.unit))))
+    outer = running[place if runs_once else next(each for each in running if stack.frame_at(each) is frame)]
     body: list[ast.stmt] = getattr(loop, "body", [])
     line, own = frame.f_lineno, dict(frame.f_locals)
     variables = frame.f_globals | own
@@ -46,9 +42,8 @@ def span_in(
     moved, kept = body[first : last + 1], [*body[:first], *body[last + 1 :]]
     nodes = [node for each in moved for node in ast.walk(each)]
     is_movable = all(isinstance(node, _MOVABLE) for node in nodes if isinstance(node, ast.stmt))
-    shares_a_line = {moved[0].lineno, moved[-1].end_lineno} & {
-        n for each in kept for n in (each.lineno, each.end_lineno)
-    }
+    lines = moved[0].lineno, moved[-1].end_lineno or 0
+    shares_a_line = any(each.lineno in lines or each.end_lineno in lines for each in kept)
     if not is_movable or shares_a_line or moved[0].lineno == loop.lineno or _ON_THE_HOST & set(_called(moved)):
         return None
     inputs, stored = list[str](), list[str]()
@@ -56,13 +51,12 @@ def span_in(
         inputs += [name for name in names_in([statement], ast.Load) if name in changing and name not in stored]
         stored += names_in([statement], ast.Store)
     inside = set(map(id, nodes))
-    read = {
-        node.id for scope in scopes for node in ast.walk(scope) if isinstance(node, ast.Name) and id(node) not in inside
-    }
+    outside = [node for scope in scopes for node in ast.walk(scope) if id(node) not in inside]
+    read = {node.id for node in outside if isinstance(node, ast.Name)}
     outputs = [name for name in dict.fromkeys(stored) if name in read or name in inputs]
     if not all(isinstance(variables.get(name), torch.Tensor) for name in outputs):
         return None
-    if _may_be_differentiated(outputs, scopes, trees, inside):
+    if _may_be_differentiated(outputs, outside, list(map(stack.tree, stack.units())), inside):
         return None
     code = frame.f_code
     of_the_call = set() if runs_once else {*code.co_varnames, *code.co_cellvars, *code.co_freevars} - changing
@@ -73,7 +67,6 @@ def span_in(
         return None
     if not all(own.get(name) is not None and isinstance(own[name], Hashable) for name in constants):
         return None
-    lines = moved[0].lineno, moved[-1].end_lineno or 0
     return Span(*lines, list(dict.fromkeys(inputs)), outputs, None if runs_once else constants)
 
 
@@ -82,21 +75,12 @@ def names_in(trees: Sequence[ast.AST], use: type[ast.expr_context]) -> list[str]
     return [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, use)]
 
 
-def _may_be_differentiated(
-    outputs: list[str], scopes: Sequence[ast.AST], trees: Sequence[ast.AST], inside: set[int]
-) -> bool:
+def _may_be_differentiated(outputs: list[str], outside: list[ast.AST], trees: list[Any], inside: set[int]) -> bool:
     """Whether code outside the step, which may not have run yet, could need the gradient of a detached output."""
-    outside = [node for scope in scopes for node in ast.walk(scope) if id(node) not in inside]
     of_values = {id(node.value) for node in outside if isinstance(node, ast.Attribute) and node.attr in _VALUE_ONLY}
-    is_used = not set(outputs).isdisjoint(
-        node.id
-        for node in outside
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and id(node) not in of_values
-    )
-    calls = (
-        node.func for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call) and id(node) not in inside
-    )
-    return is_used and any(getattr(call, "attr", getattr(call, "id", "")) in _DERIVATIVES for call in calls)
+    names = [node for node in outside if isinstance(node, ast.Name) and id(node) not in of_values]
+    calls = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call) and id(node) not in inside]
+    return not (set(outputs).isdisjoint(names_in(names, ast.Load)) or _DERIVATIVES.isdisjoint(_called(calls)))
 
 
 def _simple(statements: Sequence[ast.stmt]) -> Iterator[ast.AST]:
@@ -116,11 +100,8 @@ def _called(trees: Sequence[ast.AST]) -> list[str]:
 
 
 def _is_of_the_step(statement: ast.stmt, variables: Mapping[str, Any]) -> bool:
-    visible = {
-        **getattr(variables.get("self"), "_modules", {}),
-        **getattr(variables.get("self"), "__dict__", {}),
-        **variables,
-    }
+    own = getattr(variables.get("self"), "__dict__", {})
+    visible = {**own.get("_modules", {}), **own, **variables}
     return any(name in _OF_THE_STEP or isinstance(visible.get(name), torch.nn.Module) for name in _called([statement]))
 
 

@@ -13,7 +13,7 @@ from tcwork.tuning.scripts.edits import Editor, diff_of, edited_units
 from tcwork.tuning.scripts.runs import Timing
 from tcwork.tuning.scripts.sources import Position
 
-TIMING = Timing(1, 0, "UPDATE", 1, 9, [], {}, None, [], None, None, "lightning", "Trainer", [])
+TIMING = Timing(1, 0, "UPDATE", 1, 9, [], {}, None, [], None, None, "lightning", "Trainer", {}, set())
 FUNCTION = """\
 from torch import nn
 \x0c
@@ -26,7 +26,7 @@ def main():
 
 
 def editor(script, timing, names="torch go"):
-    return Editor(replace(timing, units=[*sources.units_of(script), *timing.units]), set(names.split()))
+    return Editor(replace(timing, units=sources.units_of(script) | timing.units, names=set(names.split())))
 
 
 def patched(script, edits, tool=("patch", "-s", "-p1", "--binary")):
@@ -45,7 +45,7 @@ def patched(script, edits, tool=("patch", "-s", "-p1", "--binary")):
             "Trainer(\n    a=1,\n    b=2,  # two\n)",
             'Trainer(\n    a=1,\n    b=2,  # two\n    precision="bf16-mixed",\n)',
         ),
-        ("Trainer(\n    a=1\n)", 'Trainer(\n    a=1,\n    precision="bf16-mixed"\n)'),
+        ("Trainer(\n    a=1\n)", 'Trainer(\n    a=1, precision="bf16-mixed"\n)'),
         ("Trainer(a=(1 + 2))", 'Trainer(a=(1 + 2), precision="bf16-mixed")'),
         ("Trainer(**vars(args))", 'Trainer(**{**vars(args), "precision": "bf16-mixed"})'),
     ],
@@ -83,7 +83,7 @@ def test_two_settings_share_a_call(tmp_path):
 def test_no_setting_is_given_that_would_break_code_which_runs_later(tmp_path, framework, id, code, is_safe):
     (script := tmp_path / "train.py").write_text("Trainer()\n")
     (module := tmp_path / "later.py").write_text(code)
-    timing = replace(TIMING, framework=framework, units=[str(module)])
+    timing = replace(TIMING, framework=framework, units={str(module): code})
     assert bool(editor(script, timing).as_a_setting(id)) == is_safe
 
 
@@ -97,6 +97,16 @@ def test_an_optimizer_that_a_scaler_steps_gets_no_keyword(tmp_path, has_a_scaler
 def test_no_lines_are_given_for_a_model_without_a_variable(tmp_path):
     (script := tmp_path / "train.py").write_text("trainer.fit(Model())\n")
     assert editor(script, replace(TIMING, place=Position(str(script), 1, 0))).as_lines([], "go(self.net)", 0) is None
+
+
+@pytest.mark.parametrize("name", ["made.py", "rewritten.py"])
+def test_a_file_that_the_script_writes_is_not_edited(tmp_path, name):
+    (script := tmp_path / "rewritten.py").write_text("old()\n")
+    unit = str(tmp_path / name)
+    timing = replace(TIMING, place=Position(unit, 1, 0), units={unit: "Trainer().fit()\n"})
+    assert (
+        editor(script, timing).as_lines([], "go()", 0) is editor(script, timing).as_a_setting("autocast-bf16") is None
+    )
 
 
 def test_workers_do_not_persist(tmp_path):

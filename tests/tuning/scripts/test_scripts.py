@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from tests.support.script_runs import contents, cpu_machine
 TRAINS = """\
 import sys, time
 import torch
-from parts import train
+from .parts import train
 
 class Net(torch.nn.Linear):
     def forward(self, x):
@@ -43,9 +44,9 @@ def train(net):
         torch.save(net.state_dict(), "last.pt") if x[0, 0] > 2 else None
 """
 MESSAGES = {
-    "name = input('Name? ')": r"waits for input at `train.py:1`",
     "print('loading'); {}['key']": r"(?s)failed.*train.py\", line 1.*KeyError: 'key'.*loading",
     "import torch; torch.multiprocessing.spawn(print, nprocs=2)": "starts several ranks at `train.py:1`",
+    "import torch; torch.multiprocessing.spawn(lambda rank: input())": "waits for input at `train.py:1`",
     "import socket; socket.socketpair()[0].send(b'POST /runs HTTP/1.1')": "about to send data",
     "x = 1": "ended without training or calling a model",
 }
@@ -55,17 +56,18 @@ MESSAGES = {
 def test_a_script_is_tuned_and_left_alone_and_its_diff_applies(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]))
-    for name, text in {"train.py": TRAINS, "parts.py": PARTS, "log.txt": "old"}.items():
+    Path("net").mkdir()
+    for name, text in {"net/train.py": TRAINS, "net/parts.py": PARTS, "log.txt": "old"}.items():
         Path(name).write_text(text)
     before, said = contents(tmp_path), []
-    job = Job(tmp_path / "train.py", ["log.txt", "cpu"], machine=cpu_machine)
+    job = Job(tmp_path / "net/train.py", ["log.txt", "cpu"], machine=cpu_machine)
     tuning = tuner.tune_script(job, Settings(progress=said.append))
     assert contents(tmp_path) == before
     assert [(change.id, change.where) for change in tuning.changes] == [("autocast-bf16", "before parts.py:4")]
     assert any(doing.startswith("checking Autocast") for doing in said)
     assert json.loads(json.dumps(tuning.to_dict()))["after_us"] < tuning.before_us
     subprocess.run(["patch", "-s", "-p1", "--binary"], input=str(tuning).encode(), check=True)
-    assert "bfloat16" in Path("parts.py").read_text()
+    assert "bfloat16" in Path("net/parts.py").read_text()
 
 
 @pytest.mark.torch
@@ -83,16 +85,17 @@ def tuned(tmp_path, monkeypatch, edited_run, *changes):
     )
     loader = {"wait_us": 4e3, "wall_us": 1e4, "workers": 0, "cores": 16, "obstacle": ""}
     places = Position(str(script), 1, 25), [None], Position(str(script), 3, 0), Position(str(script), 2, 0)
-    timing = Timing(
-        1e4, 0, "UPDATE", 1, 99, [1.0] * 9, loader, *places, "lightning", "Trainer", [str(script)], Span(4, 4, [], [])
-    )
+    names = {"torch", "cudn", "fuse", *(id[:4] for id in changes)}
+    units = {str(script): script.read_text()}
+    about_the_code = "lightning", "Trainer", units, names, Span(4, 4, [], [])
+    timing = Timing(1e4, 0, "UPDATE", 1, 99, [1.0] * 9, loader, *places, *about_the_code)
     trials = [Trial(id, id, "", "", False, 3e3, 6e3 + n, statements=f"{id[:4]}()") for n, id in enumerate(changes)]
     idle = [Trial(id, id, "", "", False, statements=f"{id[:4]}()") for id in ("cudnn-benchmark", "fused-optimizer")]
     found = Tuning("H100", 6e3, trials, idle)
 
-    def run(_, doing, task="time", edited=None, search_s=None):
+    def run(_, doing, task="time", edited=None, settings=None):
         if task == "search":
-            return found, {"torch", *(trial.id[:4] for trial in (*trials, *idle))}
+            return found
         return replace(timing, **edited_run(edited[str(script)])) if edited else timing
 
     monkeypatch.setattr(Runs, "run", run)
@@ -185,6 +188,12 @@ def test_bad_input_is_refused_before_anything_runs(tmp_path, monkeypatch, capsys
     assert said in capsys.readouterr().err
 
 
+def test_without_torch_a_script_is_refused_with_a_message():
+    program = "import sys; sys.modules['torch'] = None; from tcwork.commands.cli import main; main(sys.argv[1:])"
+    done = subprocess.run([sys.executable, "-c", program, "tune", FOLDER / "pinn.py"], capture_output=True, text=True)
+    assert "needs torch and a GPU" in done.stderr
+
+
 def test_arguments_must_be_a_list():
     with pytest.raises(tc.BadInput, match=r"args=\["):
         tc.tune("train.py", args="--epochs 3")
@@ -193,7 +202,7 @@ def test_arguments_must_be_a_list():
 @pytest.mark.gpu
 def test_the_commands_on_a_gpu(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "train.py").write_text(TRAINS.replace('"cpu"', '"cuda"'))
+    (tmp_path / "train.py").write_text(TRAINS.replace('"cpu"', '"cuda"').replace(".parts", "parts"))
     (tmp_path / "parts.py").write_text(PARTS)
 
     def output(verb):

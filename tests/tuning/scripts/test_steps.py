@@ -203,7 +203,7 @@ def test_the_step_moves_into_a_graphed_function_and_computes_the_same(tmp_path, 
 
     loop = f"model, opt = build()\ntotal = 0\nfor i, x in enumerate(loader):\n{textwrap.indent(body, '  ')}\n"
     unit, timing, written = timed(tmp_path, SETUP + loop)
-    form = Editor(timing, {"torch"}).as_one_graph(0)
+    form = Editor(timing).as_one_graph(0)
     assert (form and form.edits[-1].text.strip()) == call
     if form:
         exec(edited_units(form.edits)[unit], edited := {"seen": []})
@@ -216,7 +216,7 @@ def test_the_step_of_a_function_for_one_epoch_keeps_its_graph(tmp_path, monkeypa
     from tests.support.tuning import fake_graphs
 
     unit, timing, written = timed(tmp_path, SETUP + EPOCHS)
-    form = Editor(timing, {"torch"}).as_one_graph(0)
+    form = Editor(timing).as_one_graph(0)
     assert form.edits[-1].text.strip() == "loss = graphed_step_for(net, optimizer, scale)(x)"
     fake_graphs(monkeypatch)
     edited = timed(tmp_path, edited_units(form.edits)[unit])[2]
