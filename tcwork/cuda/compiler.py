@@ -8,12 +8,14 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 
 from tcwork.model.errors import TcworkError
 
+_IMPORTING = threading.Lock()  # cuda.core fills itself in from a subpackage, so another thread could find it half empty
 # Matched whole, before the first dot: HFMA2.MMA is ordinary arithmetic.
 _MATRIX_OPCODE = re.compile(r"(?:[HIDBQO]|[HIBQ]G|UTC[HIQO])MMA")
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]+\*/\s+(?:@!?U?P\w+\s+)?(([A-Z][\w.]*)[^;\n]*)")
@@ -93,7 +95,8 @@ def compile_ptx(source: str, arch: str = "compute_80") -> tuple[str, str]:
 def _include_folders() -> list[str]:
     """The folders of the headers that suit the installed NVRTC."""
     try:
-        import cuda.core  # noqa: F401
+        with _IMPORTING:
+            import cuda.core  # noqa: F401
         from cuda.bindings import nvrtc
 
         _, major, _ = nvrtc.nvrtcVersion()
