@@ -23,6 +23,7 @@ from typing import Any
 from unittest.mock import patch
 
 libc = ctypes.CDLL(None, use_errno=True)
+made: set[Path] = set()  # in /dev/shm, where native code keeps semaphores and a loader's batches
 ROOT = os.environ.get("TCWORK_MIRROR", "")  # empty in a process that does not run in a mirror
 
 # The system calls, by their arguments: a path (p), one to remove (r), a folder to make (m), the next path's folder (d),
@@ -42,7 +43,7 @@ _ALLOW, _TRACE, _NO_SUCH_CALL = 0x7FFF0000, 0x7FF00000, 0x50026
 _SECCOMP, _NO_NEW_PRIVILEGES, _SECCOMP_EVENT = 22, 38, 7
 _TRACE_ME, _CONTINUE, _SET_OPTIONS, _GET_REGISTERS, _SET_REGISTERS = 0, 7, 0x4200, 0x4204, 0x4205
 _OPTIONS = 0x10009E  # follow seccomp, new threads, processes and programs; kill them all if we die
-_OF_THE_SYSTEM = re.compile(r"/(proc|sys)/|/dev/(?!shm/(?!torch_))")  # a loader's batches must stay in memory
+_OF_THE_SYSTEM = re.compile(r"/(proc|sys|dev)/")
 _FOLDERS = ("HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TRITON_CACHE_DIR")
 _TAKE_PATHS = (
     "builtins.open io.open os.open os.stat os.access os.listdir os.scandir os.chdir os.mkdir os.rmdir os.remove "
@@ -131,9 +132,12 @@ def _refused(pid: int, call: list[int], scratch: Path) -> Iterator[int]:
             start = Path() if given.is_absolute() else Path(f"/proc/{pid}/{folder}").readlink()
             path = start / given
             path = _own(path.parent, scratch) / path.name if letter in "rm" else _own(path, scratch, is_emptied)
-            is_harmless = (letter == "m" or call[0] == _CHDIR) and path.is_dir()
-            if not (path.is_relative_to(scratch) or _OF_THE_SYSTEM.match(str(path)) or is_harmless):
-                print(f"tcwork kept native code from changing {path}. Use a relative path.", file=sys.stderr)
+            if path.is_relative_to("/dev/shm") and not os.path.lexists(path):
+                made.add(path)
+            is_a_device = _OF_THE_SYSTEM.match(str(path)) and not path.is_relative_to("/dev/shm")
+            is_only_entered = (letter == "m" or call[0] == _CHDIR) and path.is_dir()
+            if not (path.is_relative_to(scratch) or path in made or is_a_device or is_only_entered):
+                print(f"tcwork kept the script from changing {path}. Use a relative path.", file=sys.stderr)
                 yield index
 
 

@@ -46,6 +46,8 @@ def supervise(parent: int, scratch: Path, command: list[str]) -> int:
                 if re.search(rb"\n(PPid|TracerPid):\t%d\n" % os.getpid(), facts):
                     libc.kill(pid, signal.SIGKILL)
             os.waitpid(-1, _THREADS_TOO)
+    for path in mirror.made:
+        remove(path) if path.is_dir() else path.unlink(missing_ok=True)
     remove(own if os.getppid() == parent else scratch)
     return status if status >= 0 else 128 - status
 

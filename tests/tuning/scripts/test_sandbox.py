@@ -6,6 +6,7 @@ import sqlite3
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -23,7 +24,7 @@ if mirror.ROOT:
     mirror.redirect(Path("log.txt").absolute())
 """
 WRITES = """
-import ctypes, shutil, sqlite3, subprocess, tempfile
+import ctypes, multiprocessing, shutil, sqlite3, subprocess, tempfile
 import numpy as np
 read = lambda name: Path(name).read_text()
 with open("log.txt", "a") as log:
@@ -53,6 +54,8 @@ assert len(database.execute("select * from runs").fetchall()) == 2
 subprocess.run("echo new > made.txt && rm notes.txt && cd data && echo new >> a && mv a b", shell=True, check=True)
 assert (read("made.txt"), read("data/b")) == ("new\\n", "oldnew\\n") and not Path("notes.txt").exists()
 Path(tempfile.mkdtemp(), "file").touch()
+multiprocessing.Lock()
+Path(f"/dev/shm/{Path.cwd().parents[1].name}").write_text("new")
 libc = ctypes.CDLL(None)
 libc.write(libc.open(OUTSIDE.encode(), os.O_WRONLY | os.O_TRUNC), b"new", 3)
 libc.unlink(OUTSIDE.encode())
@@ -99,6 +102,7 @@ def test_a_script_reads_back_its_writes_and_no_file_changes(files, system):
     done = run(files, f"{ENTER}OUTSIDE = {str(files.parent / 'home/.cache/old')!r}{WRITES}", system, str(far))
     assert done.stdout == "done\n", done.stderr
     assert contents(files.parent) == before
+    assert not Path("/dev/shm", files.parents[1].name).exists()
     assert {path.name for path in (files.parents[1] / "scratch").iterdir()} <= {"cache"}
 
 
