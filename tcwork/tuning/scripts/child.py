@@ -35,7 +35,7 @@ from tcwork.tuning.tuner import tune_on
 _TRAINS = re.compile(r"\.(backward\(|fit\(|train\(\))")
 _NO_LOOP = (
     "The script ended without {}. tcwork needs a PyTorch loop of at least five weight updates or model calls, or a "
-    "call of `generate`. Check its arguments, which go after `--`."
+    "call of `generate`, in the main thread. Check its arguments, which go after `--`."
 )
 _ONE_OF_SEVERAL = (
     "The script expects to be one of several ranks, and tcwork measures one process on one GPU. To make it the only "

@@ -120,7 +120,7 @@ class Editor:
             return None
         moved = "".join(_lines(text)[span.first_line - 1 : span.last_line])
         indent = moved[: len(moved) - len(moved.lstrip())]
-        body = "".join(line.removeprefix(indent) for line in _lines(moved.replace("\r", "").rstrip()))
+        body = "".join(line.removeprefix(indent) for line in _lines(re.sub("\r\n?", "\n", moved).rstrip()))
         body += f"\nreturn {', '.join(f'{name}.detach()' for name in span.outputs)}" if span.outputs else ""
         call = f"{_GRAPHED_STEP}({', '.join(span.inputs)})"
         function = f"@graphed\ndef {call}:\n{textwrap.indent(body, '    ')}\n"
@@ -186,7 +186,7 @@ def diff_of(edited: Mapping[str, str]) -> tuple[str, Path]:
     for file in files:
         name = file.resolve().relative_to(folder).as_posix()
         name += "\t" if " " in name else ""
-        old, new = _lines(sources.read(file)), _lines(sources.with_units(file, edited))
+        old, new = _lines(sources.read(file), "\n"), _lines(sources.with_units(file, edited), "\n")
         lines += difflib.unified_diff(old, new, f"a/{name}", f"b/{name}")
     return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines), folder
 
@@ -227,8 +227,8 @@ def _literal(value: object) -> str:
     return repr(value).replace("'", '"')
 
 
-def _lines(text: str) -> list[str]:
-    return io.StringIO(text, newline="\n").readlines()  # `splitlines` would also split at a form feed
+def _lines(text: str, ending: str = "") -> list[str]:
+    return io.StringIO(text, newline=ending).readlines()  # `splitlines` would also split at a form feed
 
 
 def _bytes(text: str) -> bytes:

@@ -77,9 +77,9 @@ def _before(owner: object, name: str, check: Callable[..., None]) -> None:
 
 
 def _on_event(stop: Callable[[str], None], event: str, args: tuple[Any, ...]) -> None:
-    if event == "subprocess.Popen":
-        is_a_rank = int((args[3] or {}).get("WORLD_SIZE", 1)) > 1
-        if is_a_rank or re.search(r"torchrun|torch\.distributed\.(run|launch)", str(args[1])):
+    if event in ("subprocess.Popen", "os.system", "os.exec"):
+        is_a_rank = event == "subprocess.Popen" and int((args[3] or {}).get("WORLD_SIZE", 1)) > 1
+        if is_a_rank or re.search(r"torchrun|torch\.distributed\.(run|launch)", str(args[:2])):
             stop(_SEVERAL_RANKS)
 
 
