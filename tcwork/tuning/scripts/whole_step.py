@@ -51,12 +51,13 @@ def span_in(stack: Stack, loop_start: Position, place: Position) -> Span | None:
         inputs += [name for name in names_in([statement], ast.Load) if name in changing and name not in stored]
         stored += names_in([statement], ast.Store)
     inside = set(map(id, nodes))
-    outside = [node for scope in scopes for node in ast.walk(scope) if id(node) not in inside]
+    outside = [node for scope in scopes for node in _sharing_variables(scope, loop) if id(node) not in inside]
     read = {node.id for node in outside if isinstance(node, ast.Name)}
     outputs = [name for name in dict.fromkeys(stored) if name in read or name in inputs]
     if not all(isinstance(variables.get(name), torch.Tensor) for name in outputs):
         return None
-    if _may_be_differentiated(outputs, outside, list(map(stack.tree, stack.units())), inside):
+    attached = [name for name in outputs if variables[name].requires_grad]
+    if _may_be_differentiated(attached, outside, list(map(stack.tree, stack.units())), inside):
         return None
     code = frame.f_code
     of_the_call = set() if runs_once else {*code.co_varnames, *code.co_cellvars, *code.co_freevars} - changing
@@ -73,6 +74,17 @@ def span_in(stack: Stack, loop_start: Position, place: Position) -> Span | None:
 def names_in(trees: Sequence[ast.AST], use: type[ast.expr_context]) -> list[str]:
     nodes = (node for tree in trees for node in ast.walk(tree))
     return [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, use)]
+
+
+def _sharing_variables(tree: ast.AST, loop: ast.AST) -> list[ast.AST]:
+    """All its nodes but the local variables of other functions, which may have the same names as the loop's."""
+    foreign: set[ast.AST] = set()
+    for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
+        nodes = list(ast.walk(function))
+        if loop not in nodes and not any(isinstance(node, ast.Global | ast.Nonlocal) for node in nodes):
+            own = {*names_in(function.body, ast.Store), *(argument.arg for argument in function.args.args)}
+            foreign |= {node for node in nodes if isinstance(node, ast.Name) and node.id in own}
+    return [node for node in ast.walk(tree) if node not in foreign]
 
 
 def _may_be_differentiated(outputs: list[str], outside: list[ast.AST], trees: list[Any], inside: set[int]) -> bool:
