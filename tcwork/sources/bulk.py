@@ -34,9 +34,9 @@ def with_progress(runs: Sequence[T], title: str) -> Iterator[T]:
 
 
 def measure_again(live: Live, worker: Worker, experiment: Experiment, held: Measurement | None) -> Measurement:
-    """Measures it in this worker. If it launches the kernels of a right result that is `held`, only the times are new.
+    """Measures it in this worker. If it launches the kernels of a right `held` result, only their times are new.
 
-    The check, the counters and the SASS do not depend on the timer, and would take longer than the timing.
+    The check, the counters, the SASS and the wall time do not depend on the timing method.
     """
     if held and held.correct and held.kernels and not held.code_has_changed:
         timed = worker.time_only(experiment)
@@ -44,7 +44,9 @@ def measure_again(live: Live, worker: Worker, experiment: Experiment, held: Meas
             counted = {k.name: k.counted_matrix_math for k in held.kernels if k.counted_matrix_math is not None}
             live.counted.add(counted, held.source_hash)
             timed = timed.with_counters(counted)
-            return replace(timed, correct=True, error=held.error, matrix_opcodes=held.matrix_opcodes)
+            return replace(
+                timed, correct=True, error=held.error, wall_us=held.wall_us, matrix_opcodes=held.matrix_opcodes
+            )
     return worker.measure(experiment)
 
 

@@ -132,7 +132,7 @@ def test_record_takes_only_the_times_again_kind_by_kind_and_resumes(mixed, fake_
     def untimed(measurement):
         kernels = tuple(dataclasses.replace(kernel, gpu_us=0) for kernel in measurement.kernels)
         return dataclasses.replace(
-            measurement, kernels=kernels, gpu_us=0, quartiles_us=None, wall_us=0, timed_calls=0, timing_method=None
+            measurement, kernels=kernels, gpu_us=0, quartiles_us=None, timed_calls=0, timing_method=None
         )
 
     assert {new.get(each).timing_method for each in outdated} == {COLD_L2}
