@@ -114,16 +114,16 @@ class Callers:
     def _route_to(self, model: object) -> tuple[str, str] | None:
         """The caller's variable that leads to a model, and the whole expression, such as `trainer.models['g']`."""
         level = [(name, name, value) for name, value in self._outer.items() if self.variables.get(name, value) is value]
-        for _ in range(_DEEPEST_ROUTE):
+        for _ in range(_DEEPEST_ROUTE + 1):
+            for variable, expression, member in level:
+                if member is model:
+                    return variable, expression
             level = [
                 (variable, expression + suffix, member)
                 for variable, expression, value in level[:_WIDEST_SEARCH]
                 for suffix, member in _members(value)
                 if not suffix.startswith("._")
             ]
-            for variable, expression, member in level:
-                if member is model:
-                    return variable, expression
         return None
 
     def _describe(self, module: nn.Module | None, source: str, function: str) -> Place:
@@ -154,7 +154,8 @@ class Callers:
         unnamed = "model" if "model" not in self.variables else f"model_{len(self.variables) + 1}"
         fallback = 0, unnamed, called, unnamed, called
         _, variable, value, name, model = max(holders, key=lambda holder: holder[0], default=fallback)
-        if self._outer.get(variable) is not value and (route := self._route_to(model)):
+        # A private attribute, such as a Lightning trainer's, may not be set yet where the lines go.
+        if (self._outer.get(variable) is not value or "._" in name) and (route := self._route_to(model)):
             variable, name = route
             value = self._outer[variable]
         self.variables[variable], self.models[name] = value, model

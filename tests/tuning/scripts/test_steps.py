@@ -4,6 +4,7 @@ import builtins
 import sys
 import textwrap
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
@@ -262,3 +263,13 @@ for (x,) in loader:
 @pytest.mark.parametrize(("source", "takes"), [(LIGHTNING, "Trainer"), (TRAINER, "TrainingArguments")], ids=["L", "HF"])
 def test_a_trainer(tmp_path, source, takes):
     assert check(tmp_path, source, 2).options_class == takes
+
+
+def test_lines_name_the_users_variable_and_not_a_trainers_private_attribute():
+    from tcwork.auditing.capture.callers import Callers
+
+    net = torch.nn.Linear(1, 1)
+    trainer = SimpleNamespace(_module=net)
+    callers = Callers({"trainer": trainer, "model": net})
+    callers._name(net, [eval("sys._getframe()", {"sys": sys, "self": trainer})])
+    assert callers.expression(net) == "model"
