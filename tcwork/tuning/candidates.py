@@ -142,7 +142,8 @@ class Candidates:
         yield graph
 
     def _graphed_step(self) -> Candidate:
-        options, obstacle = {}, describe_waits(self.survey.waiting_lines) if self.survey.waits else ""
+        must_wait = self.survey.waits and not self.survey.returns_numbers  # which a graph can read after its replay
+        options, obstacle = {}, describe_waits(self.survey.waiting_lines) if must_wait else ""
         for name, optimizer in ((name, self.optimizers[name]) for name in self.unfused):
             options[name] = "fused" if _can_be_fused(optimizer, self.device_type) else "capturable"
             if options[name] == "capturable" and type(optimizer) not in _CAPTURABLE:

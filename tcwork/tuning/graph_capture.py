@@ -9,6 +9,7 @@ import gc
 import random
 import re
 import sys
+import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -21,7 +22,7 @@ import numpy as np
 import torch
 
 from tcwork.auditing.capture.tensors import storage_id, tensors_in
-from tcwork.auditing.capture.watcher import hide_from_dynamo, operator_name, watching
+from tcwork.auditing.capture.watcher import hide_from_dynamo, operator_name, unwatched, watching
 from tcwork.auditing.undo.frames import is_a_users_file, is_machinery, module_of
 from tcwork.profiles.operators import READS_VALUES_BACK
 from tcwork.tuning.graph_inputs import Code, Flat
@@ -45,6 +46,7 @@ class Rehearsal:
         self.has_backward = False
         self.code: Code = {}
         self.has_a_host_seed = False  # for attention's dropout
+        self.items: list[object] = []  # what `read` gave
         self._numbers: dict[int, torch.Tensor] = {}  # by their storages
         self.bytes = 0  # of all the outputs together
         self._device, self._gradients = device, gradients  # the storages of those from before the call
@@ -65,6 +67,12 @@ class Rehearsal:
         if not _has_room_for(self.bytes):
             self.refuse("the GPU has too little free memory")
         return output
+
+    def read(self, tensor: torch.Tensor) -> object:
+        """Does `Tensor.item` unnoticed."""
+        with unwatched(), warnings.catch_warnings(action="ignore"):
+            self.items.append(torch._C.TensorBase.item(tensor))
+        return self.items[-1]
 
     def _on_event(self, frame: FrameType, event: str, builtin: Any) -> None:
         name = frame.f_code.co_name if event == "call" else builtin.__name__ if event == "c_call" else ""
@@ -135,6 +143,29 @@ def _may_use_the_steps_state(frame: FrameType) -> bool:
     return not (package in ("torch", "tcwork") or is_pythons or is_compiled or is_machinery(frame))
 
 
+class Item:
+    """Stands in for the result of `Tensor.item` in a capture. A call can return it, and any other use raises."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor.detach().clone()
+
+    def _refuse(self, *_: object) -> Any:
+        raise TypeError("the number that it reads back can only be returned")
+
+    __bool__ = __eq__ = __float__ = __repr__ = _refuse
+    __hash__ = None  # type: ignore[assignment]
+
+
+def replacing_item(device: object, handle: Callable[[torch.Tensor], object]) -> AbstractContextManager[object]:
+    """A context in which this thread's calls of `Tensor.item` on that device go to `handle`."""
+    thread, item = threading.get_ident(), torch.Tensor.item
+
+    def either(tensor: torch.Tensor) -> object:
+        return (handle if threading.get_ident() == thread and tensor.device == device else item)(tensor)
+
+    return patch.object(torch.Tensor, "item", either)
+
+
 class Graph:
     """A captured call. It has inputs of its own and gives copies of its outputs, so no tensor is ever overwritten."""
 
@@ -155,9 +186,7 @@ class Graph:
         self._replay()
         _copy([tensors[number] for number in self._written], [self._memory[number] for number in self._written])
         made = [tensor for tensor, number in zip(self.outputs.tensors, self._passed_on, strict=True) if number is None]
-        copies = list(map(torch.empty_like, made))
-        _copy(copies, made)
-        copies.reverse()
+        copies = _clones(made)[::-1]
         return [copies.pop() if number is None else tensors[number] for number in self._passed_on]
 
     def detach(self) -> None:
@@ -169,7 +198,10 @@ class Graph:
 
     def result(self, inputs: Flat, tensors: Sequence[torch.Tensor]) -> Any:
         """What the function returns, with these tensors in it. An object that it passes on is the caller's own."""
-        return self.outputs.rebuilt(tensors, dict(zip(map(id, self.inputs.objects), inputs.objects, strict=True)))
+        objects = dict(zip(map(id, self.inputs.objects), inputs.objects, strict=True))
+        for item in (each for each in self.outputs.objects if isinstance(each, Item)):
+            objects[id(item)] = tensors[self.outputs.numbers[id(item.tensor)]].item()
+        return self.outputs.rebuilt(tensors, objects)
 
 
 def capture(function: Callable[[], Any], stream: Any) -> tuple[Any, Callable[[], None]]:
@@ -246,6 +278,12 @@ def release_memory() -> None:
 def _host_random_state() -> object:
     numpy_state: Any = np.random.get_state()
     return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]
+
+
+def _clones(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    if len(tensors) > 1 and all(tensor.is_floating_point() and tensor.itemsize > 1 for tensor in tensors):
+        return list(torch._foreach_mul(tensors, 1))  # one call for all of a model's gradients
+    return [tensor.clone() for tensor in tensors]
 
 
 def _copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

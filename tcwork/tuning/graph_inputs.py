@@ -37,7 +37,7 @@ class Flat:
         self.value = value
         self.tensors: list[torch.Tensor] = []
         self.objects: list[object] = []  # the containers and objects that were looked into
-        self._numbers: dict[int, int] = {}
+        self.numbers: dict[int, int] = {}  # of the tensors, by their ids
         self.whole: dict[int, object] = {}  # those that count by their identity
         self.form = self._form_of(value, _DEEPEST)
 
@@ -49,15 +49,15 @@ class Flat:
         """A copy with other tensors. `objects` replaces more of its parts, by their ids."""
         if self.tensors and self.value is self.tensors[0]:
             return tensors[0]
-        return copy.deepcopy(self.value, {**self.whole, **objects, **dict(zip(self._numbers, tensors, strict=True))})
+        return copy.deepcopy(self.value, {**self.whole, **objects, **dict(zip(self.numbers, tensors, strict=True))})
 
     def _form_of(self, value: Any, depth: int) -> Any:
         if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
-            if id(value) not in self._numbers:
-                self._numbers[id(value)] = len(self.tensors)
+            if id(value) not in self.numbers:
+                self.numbers[id(value)] = len(self.tensors)
                 self.tensors.append(value)
             kind = value.dtype, value.device, value.requires_grad
-            return self._numbers[id(value)], value.shape, value.stride(), kind
+            return self.numbers[id(value)], value.shape, value.stride(), kind
         members: Any = None
         if isinstance(value, (list, tuple)):
             members = enumerate(value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
@@ -11,11 +12,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from tcwork.auditing.capture.tensors import storage_id, tensors_in
 from tcwork.cuda.flags import allows_tf32
 from tcwork.tuning import graph_capture
-from tcwork.tuning.graph_capture import Graph, Rehearsal, noting_code
+from tcwork.tuning.graph_capture import Graph, Item, Rehearsal, noting_code, replacing_item
 from tcwork.tuning.graph_inputs import Code, Flat, Surroundings, with_aliases
 
 WARM_UP_CALLS = 6  # after so many like calls, both passes are graphs
@@ -30,7 +32,8 @@ def graphed(function: Callable[..., Any], model: nn.Module | None = None) -> Cal
     """Wraps a whole step, or with `model` its forward method, whose backward pass then becomes a graph too.
 
     New batches and learning rates are copied in. A call with other shapes, settings or Python values runs as written,
-    and gets a graph of its own if it recurs. One that waits for the GPU or changes a Python variable never gets one.
+    and gets a graph of its own if it recurs. One that changes a Python variable never gets one, nor one that waits for
+    the GPU, unless it is a step that only returns what `Tensor.item` gave it.
     """
     if model is None:
         graphs = _Graphs(function, None)
@@ -229,8 +232,10 @@ class _Step(_Call):
             return rehearsal, call(rehearsal)
         rates = [group["lr"] for group in around.groups]
         self._rates = [torch.zeros((), device=device).fill_(rate) for rate in rates]
-        with around.capturable(self._rates):
+        with around.capturable(self._rates), replacing_item(device, rehearsal.read):
             output = call(rehearsal)
+        if not set(map(id, rehearsal.items)) <= set(map(id, tree_leaves(output))):
+            rehearsal.refuse("it waits for the GPU")
         if any(group["lr"] is not rate for group, rate in zip(around.groups, rates, strict=True)):
             rehearsal.refuse("it changes its own learning rate")
         given = [*inputs.tensors, *(() if rehearsal.has_backward else Flat(output).tensors)]
@@ -249,14 +254,22 @@ class _Step(_Call):
                 weight.new_empty(0, dtype=torch.half if weight.itemsize > 2 else torch.float),
             )
             weight.data = data
+        items: list[weakref.ref[Item]] = []
+
+        def stand_in(tensor: torch.Tensor) -> Item:
+            items.append(weakref.ref(item := Item(tensor)))
+            return item
+
         try:
-            with self._around.capturable(self._rates):
+            with self._around.capturable(self._rates), replacing_item(self._device, stand_in):
                 graph = Graph(self._on_own_inputs, inputs, self._stream)
             self._gradients = [weight.grad for weight in weights]
         finally:
             for weight, gradient in zip(weights, before, strict=True):
                 weight.grad = gradient
         graph.detach()
+        if any(item() is not None for item in items):  # the plain call that follows puts a number in its place
+            raise RuntimeError("it keeps the number that it reads back")
         self._changed = [old is not new for old, new in zip(before, self._gradients, strict=True)]
         return graph
 
@@ -317,8 +330,12 @@ class _Forward(_Call):
             pairs = [pair for pair in zip(forward.outputs.tensors, given, strict=True) if pair[1] is not None]
             outputs, wanted = [pair[0] for pair in pairs], [each for each in self._sources if each.requires_grad]
             found = torch.autograd.grad(outputs, wanted, [pair[1] for pair in pairs], True, allow_unused=True)
-            in_order = iter(found)
-            return [next(in_order) if each.requires_grad else None for each in self._sources]
+            # Autograd would copy each gradient that lacks its weight's layout, with a launch of its own.
+            laid_out = (
+                gradient.contiguous() if gradient is not None and source.is_contiguous() else gradient
+                for gradient, source in zip(found, wanted, strict=True)
+            )
+            return [next(laid_out) if each.requires_grad else None for each in self._sources]
 
         inputs = Flat(list(gradients))
         graph = self._backwards.get(inputs.form)

@@ -154,8 +154,9 @@ class Judge:
 
     @cached_property
     def _by_another_batch(self) -> list[Difference]:
-        if self._runner.settings.use_batch:
-            return self._differences(self._runner.outputs((), batch=1))
+        real = self._differences(self._runner.outputs((), batch=1)) if self._runner.settings.use_batch else []
+        if _largest(real, "gradients") > self._tolerance:  # else there is only one batch
+            return real
         # Half of a batch is as far from the whole as the whole is from the mean of all batches.
         halved = self._differences(self._runner.outputs((), on_half_of_the_batch()))
         return [found._replace(size=math.sqrt(2) * found.size) for found in halved]

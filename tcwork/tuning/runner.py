@@ -110,7 +110,7 @@ class Runner:
     def losses(self, setup: Setup, steps: int, *contexts: Context) -> list[float]:
         """Trains for so many steps, on other batches if there are any."""
         losses: list[float] = []
-        with self._comparable(setup, *contexts, noting_losses(losses), raising_on_the_host()) as step:
+        with self._comparable(setup, *contexts, noting_losses(losses)) as step:
             for number in range(steps):
                 step(number)
         return losses

@@ -24,13 +24,13 @@ from tcwork.tuning.timing import Race, race
 from tcwork.tuning.training import LossScaler
 
 _FAR_SLOWER, _FAR_FASTER = 3, 1.4  # times the baseline; one run then settles it
-_FIRST_RUN_SECONDS = 5  # that a first run may take beyond that, to load kernels and choose algorithms
+_LONGEST_REPEAT_US = 4e6  # a timed call that took longer is not made again
 _MOST_ATTEMPTS = 2
 _MOST_COMPILATIONS = 10  # calls in a row that may compile again, before Dynamo gives up
 _LONG_STEP_US = 25_000
 # A graph is tried if the host is busy for this share of a step, and takes no longer for each operator than a slow
-# host can. Beyond that, it is waiting for the GPU.
-_BUSY_HOST, _SLOWEST_LAUNCH_US, _FEWEST_OPERATORS = 0.5, 200, 10
+# host can. Beyond that, it is waiting for the GPU. A long step takes seconds to capture, and so must promise more.
+_BUSY_HOST, _BUSY_IN_A_LONG_STEP, _SLOWEST_LAUNCH_US, _FEWEST_OPERATORS = 0.5, 0.9, 200, 10
 _FINAL_ROUNDS, _MOST_FINAL_ROUNDS, _FINAL_SECONDS = 3, 9, 0.5
 COMPILING = "compiling, which can take minutes"
 _OUT_OF_TIME = "Not tried: the time budget was spent. Pass a larger `budget_s`."
@@ -80,7 +80,9 @@ class Search:
     @property
     def candidates(self) -> Candidates:
         machine, count = self._runner.machine, len(self.survey.log)
-        is_host_busy = self._runner.host_shares.get(key_of(self.kept), 0) > _BUSY_HOST
+        runs_ahead = self._step_us > _LONG_STEP_US and not self.survey.all_waits
+        host_share = self._runner.host_shares.get(key_of(self.kept), 0)
+        is_host_busy = host_share > (_BUSY_IN_A_LONG_STEP if runs_ahead else _BUSY_HOST)
         has_short_kernels = count >= _FEWEST_OPERATORS and self._step_us < _SLOWEST_LAUNCH_US * count
         suits_a_graph = is_host_busy and has_short_kernels and machine.device.type == graphs.DEVICE_TYPE
         fused = [*self._fused, *(optimizer for candidate in self.kept for optimizer in candidate.optimizers)]
@@ -228,14 +230,14 @@ class Search:
         if self._is_out_of_time(runs=9):
             return _Attempt(Outcome.NOT_TRIED, _OUT_OF_TIME)
         self._progress("trying " + " and ".join(candidate.title for candidate in added))
-        attempt = self._check_and_race(setup, _FIRST_RUN_SECONDS + 4 * _FAR_SLOWER * self._step_us / 1e6)
+        attempt = self._check_and_race(setup)
         if added[0].is_a_graph and attempt.outcome is Outcome.KEPT and attempt.gain < WORTH_A_GRAPH:
             return attempt._replace(outcome=Outcome.NO_GAIN, reason="It gains too little for the memory that it takes.")
         return attempt
 
-    def _check_and_race(self, setup: Setup, first_run_seconds: float) -> _Attempt:
+    def _check_and_race(self, setup: Setup) -> _Attempt:
         try:
-            return self._measure(setup, first_run_seconds)
+            return self._measure(setup)
         except NoGraph as obstacle:
             return _Attempt(Outcome.FAILED, f"A graph cannot hold the call: {obstacle}.")
         except Exception as error:
@@ -243,11 +245,14 @@ class Search:
             said = str(error).strip().partition("\n")[0][:200]
             return _Attempt(Outcome.FAILED, f"The step raised {type(error).__name__}: {said}")
 
-    def _measure(self, setup: Setup, first_run_seconds: float) -> _Attempt:
+    def _measure(self, setup: Setup) -> _Attempt:
         runner, start = self._runner, self._now()
         outputs = runner.outputs(setup)  # first, since this call is kept from tripping a device-side assert
+        # A first call can take seconds to load kernels or to build cuDNN's, and so can the first one with dropout.
         wall_us, too_slow_us = (self._now() - start) * 1e6, _FAR_SLOWER * self._step_us + 1000
-        if wall_us / 1e6 <= first_run_seconds and (wall_us := runner.time(setup)) > too_slow_us:
+        if self._now() + wall_us / 1e6 < self._deadline:
+            wall_us = runner.time(setup)
+        if too_slow_us < wall_us < _LONGEST_REPEAT_US:
             wall_us = runner.time(setup)
         if wall_us > too_slow_us:
             reason = f"Given up: it took {wall_us / self._step_us:,.0f} times as long."
@@ -304,9 +309,9 @@ class Search:
                 self._runner.outputs(plain)
             self.compile_seconds += self._now() - start
             self._progress(f"trying {candidate.title}")
-            attempt = self._check_and_race(setup := [*graph, *plain], math.inf)
+            attempt = self._check_and_race(setup := [*graph, *plain])
             if graph and attempt.outcome in _CALL_FOR_A_FALLBACK:
-                attempt = self._check_and_race(setup := plain, math.inf)
+                attempt = self._check_and_race(setup := plain)
             if attempt.outcome is Outcome.NO_GAIN and attempt.gain >= WORTH_A_SWITCH:
                 attempt = attempt._replace(outcome=Outcome.KEPT, reason="")  # the user asked for it
             self._attempts[candidate.id] = candidate, attempt

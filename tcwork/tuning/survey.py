@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._pytree import tree_leaves
 
 from tcwork.auditing.capture.callers import Callers
 from tcwork.auditing.capture.non_finite import NonFiniteSearch
@@ -44,10 +45,11 @@ class Survey:
     attention: list[ObservedCall]  # the calls of scaled_dot_product_attention, which the log shows only in parts
     callers: Callers
     saw_autocast: bool
-    waits: list[Place]  # where the host waits for the GPU
+    all_waits: list[Place]  # where the host waits for the GPU
     non_finite: dict[str, Any] | None
     optimizers: dict[torch.optim.Optimizer, bool]  # those that stepped, and whether each was fused or capturable
     takes_derivatives: bool  # with `autograd.grad`, as for the residual of a differential equation
+    returns_numbers: bool  # rather than only tensors
 
     @cached_property
     def matrix_calls(self) -> list[MatrixCall]:
@@ -65,6 +67,11 @@ class Survey:
     @property
     def has_backward(self) -> bool:
         return any(seen.is_backward for seen in self.log)
+
+    @property
+    def waits(self) -> list[Place]:
+        """Those that a graph would have too. In one, Hugging Face builds its masks without a wait."""
+        return [place for place in self.all_waits if not place.source.startswith("masking_utils.py")]
 
     @property
     def waiting_lines(self) -> list[str]:
@@ -127,12 +134,11 @@ def survey(step: Callable[[], object], callers: Callers, device_type: str, *, ch
         if not _has_compiled_code():
             patches.enter_context(diverted(F, "scaled_dot_product_attention", noted_attention))
             patches.enter_context(diverted(torch.autograd, "grad", noted_derivative))
-        observer.run(step)
+        returned = observer.run(step)
     log = [seen for seen in observer.log if seen.device_type == device_type]
-    # In a graph, Hugging Face builds its masks without a wait.
-    waits = [place for place in observer.waits if not place.source.startswith("masking_utils.py")]
-    observed = observer.saw_autocast, waits, observer.first_non_finite
-    return Survey(log, attention, callers, *observed, optimizers, bool(derivatives))
+    observed = observer.saw_autocast, observer.waits, observer.first_non_finite
+    returns_numbers = any(isinstance(leaf, int | float) for leaf in tree_leaves(returned))
+    return Survey(log, attention, callers, *observed, optimizers, bool(derivatives), returns_numbers)
 
 
 def _has_compiled_code() -> bool:

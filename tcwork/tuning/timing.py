@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import combinations_with_replacement
+from operator import truediv
 from statistics import fmean, median, stdev
 
 import torch
@@ -53,21 +55,25 @@ class Race:
 
     @property
     def gain(self) -> float:
-        return 1 - self.trial_us / self.baseline_us
+        return 1 - median(map(truediv, self.trial, self.baseline))
 
     @property
     def is_won(self) -> bool:
-        """Whether the gain passes a paired t-test, at about one false gain in 300."""
+        """Whether the gain is too large for chance, which gives one like it about once in a hundred races."""
         gains = [math.log(theirs / ours) for ours, theirs in zip(self.trial, self.baseline, strict=True)]
-        if len(gains) < 3 or self.gain < WORTH_A_SWITCH:
+        if (rounds := len(gains)) < 3 or self.gain < WORTH_A_SWITCH:
             return False
-        critical = 3 + 36 / (len(gains) - 1) ** 2  # close to Student's quantile
-        return fmean(gains) * math.sqrt(len(gains)) > critical * stdev(gains)
+        # Student's test settles steady times in a few rounds. Wilcoxon's needs more, but bears outliers.
+        if fmean(gains) * math.sqrt(rounds) > (3 + 36 / (rounds - 1) ** 2) * stdev(gains):
+            return True
+        signs = [math.copysign(0.5, sum(pair)) for pair in combinations_with_replacement(gains, 2)]
+        return sum(signs) > 2.5 * math.sqrt(rounds * (rounds + 1) * (2 * rounds + 1) / 24)
 
     @property
     def is_hopeless(self) -> bool:
-        best_gain = 1 - min(self.trial) / min(self.baseline)
-        return len(self.trial) >= 2 and max(self.gain, best_gain) < WORTH_A_SWITCH / 2
+        """Whether neither the median nor the best time gains enough. The bar rises with the first rounds."""
+        best_gain, rounds = 1 - min(self.trial) / min(self.baseline), len(self.trial)
+        return rounds >= 2 and max(self.gain, best_gain) < WORTH_A_SWITCH * min(rounds / 4, 1)
 
 
 def race(baseline: Callable[[], float], trial: Callable[[], float], is_over: Callable[[Race], bool]) -> Race:

@@ -134,8 +134,8 @@ def _tune(runner: Runner, settings: Settings, deadline: float) -> Tuning:
     )
     if problem:
         return tuning
-    has_a_graph = any(candidate.is_a_graph for candidate in search.kept)
-    if not has_a_graph or (survey.waits and not survey.generates):  # the waits in `generate` are not the user's
+    graph = next((candidate for candidate in search.kept if candidate.is_a_graph), None)
+    if not graph or (graph.wraps_the_model and survey.waits and not survey.generates):  # whose waits are not the user's
         tuning = replace(tuning, limit=_limit(runner, search, tuning.after_us))
     if runner.trials.has_company:
         tuning.warnings.append("Changes to the model were not replayed, since another thread of yours uses PyTorch.")

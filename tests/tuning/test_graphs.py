@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import math
 import random
 import subprocess
 import sys
@@ -91,7 +92,7 @@ def test_a_step_that_a_replay_would_change_is_never_captured(device, replays, ef
                 optimizer.param_groups[0]["lr"] *= 0.7
             if effect == "attribute":
                 model.last = loss.detach()
-            return loss.item() if effect == "item" else loss.detach()
+            return 2 * loss.item() if effect == "item" else loss.detach()
 
         random.seed(0)
         model, x, count = network(device), torch.randn(8, 8, device=device), 0
@@ -102,6 +103,30 @@ def test_a_step_that_a_replay_would_change_is_never_captured(device, replays, ef
 
     assert_alike(train, replays, at_least=0)
     assert not replays
+
+
+@pytest.mark.parametrize("use", ["", "if number > 0.7: model.bias.data += 1", "last = number", "math.isnan(number)"])
+def test_a_step_may_read_back_a_number_only_to_return_it(device, replays, use):
+    source = f"""
+@torch.no_grad()
+def step():
+    global last
+    output = model(x).square()
+    number = output.mean().item()
+    {use}
+    return {{"loss": number, "best": output.argmax().item()}}
+"""
+
+    def predict(uses_graphs):
+        torch.manual_seed(0)
+        exec(source, names := {"torch": torch, "math": math, "model": nn.Linear(8, 8, device=device), "last": 0.0})
+        run, results = graphed(names["step"]) if uses_graphs else names["step"], []
+        for names["x"] in torch.randn(2, 8, 8, device=device).repeat_interleave(7, 0):
+            results += [run(), names["last"]]
+        return results
+
+    assert_alike(predict, replays, at_least=0 if use else 8)
+    assert bool(replays) == (not use)
 
 
 def test_a_tensor_that_the_step_writes_is_written_even_when_it_is_a_new_one(device, replays):
@@ -206,7 +231,7 @@ def training_step(device, clock, *, reads_the_loss):
         loss = F.mse_loss(model(x), y)
         loss.backward()
         optimizer.step()
-        return loss.item() if reads_the_loss else loss.detach()
+        return 2 * loss.item() if reads_the_loss else loss.detach()
 
     torch.manual_seed(0)
     model = nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(16, 16), nn.Tanh()))).to(device)
@@ -237,6 +262,17 @@ def test_a_host_bound_step_gets_a_graph_and_is_left_as_after_one_call(device, re
     assert len(replays) >= 7
 
 
+def test_a_step_that_returns_its_loss_as_a_number_gets_one_graph(device):
+    import tcwork as tc
+
+    clock = Clock(tick=0.1)
+    inner = training_step(device, clock, reads_the_loss=False)["step"]
+    tuning = (tc.tune if device == "cuda" else functools.partial(tune, clock=clock))(
+        lambda: inner().item(), tolerance=1e-4
+    )
+    assert ("cuda-graph" in ids(tuning.changes), tuning.limit) == (True, ""), str(tuning)
+
+
 def test_a_long_step_gets_its_graph_last_and_needs_room_for_only_one(monkeypatch):
     fake_graphs(monkeypatch)
     rooms, clock = iter([True]), Clock(tick=0.1)
@@ -254,11 +290,11 @@ def test_a_graph_goes_with_the_changes_that_each_trial_makes_anew(monkeypatch, r
         loss = model(x).square().mean()
         loss.backward()
         optimizer.step()
-        return loss.item() if reads_the_loss else loss.detach()
+        return 2 * loss.item() if reads_the_loss else loss.detach()
 
     fake_graphs(monkeypatch)
     monkeypatch.setattr("tcwork.tuning.search._LONG_STEP_US", 0)  # so that the graph comes last
-    clock, x = Clock(tick=0.1), torch.randn(4, 8, 6, 6)
+    clock, x = Clock(tick=0.01), torch.randn(4, 8, 6, 6)
     model = nn.Sequential(nn.Conv2d(8, 8, 3), *(nn.Tanh() for _ in range(20)), nn.Flatten(), nn.Linear(128, 30))
     charge(model, clock, plain=2, channels_last=1.2, bf16=0.8, bf16_and_channels_last=0.4, padded=0.2)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)

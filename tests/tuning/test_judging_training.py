@@ -81,15 +81,17 @@ def test_bf16_is_rejected_where_it_would_train_otherwise(fault, said):
     assert said in bf16_trial(tuning).reason
 
 
-def test_real_batches_are_used_where_there_are_any():
+@pytest.mark.parametrize(("change", "moves_by"), [(0, "1."), (0.01, "0.")])
+def test_real_batches_are_used_where_they_differ(change, moves_by):
     def use_batch(number):
         used.append(number)
-        batches[0] = batches[1]  # which is no other batch, so nothing excuses bf16
+        batches[0] = (x + change * number * noise, labels)
 
-    clock, used, batches = Clock(), [], [(torch.randn(256, 32), torch.randint(8, (256,)))] * 2
+    clock, used, (x, noise), labels = Clock(), [], torch.randn(2, 256, 32), torch.randint(8, (256,))
+    batches = [(x, labels)]
     tuning = tune(training(classifier(clock, 3), batches), clock, use_batch=use_batch)
-    assert (tuning.changes, used) == ([], [1, 0])
-    assert "another batch by about 0." in bf16_trial(tuning).reason
+    assert used[:2] == [1, 0]
+    assert f"another batch by about {moves_by}" in bf16_trial(tuning).reason
 
 
 def test_half_of_a_batch_gives_the_gradient_of_every_other_sample():

@@ -1,6 +1,7 @@
 """What tc.tune keeps and rejects."""
 
 import copy
+import ctypes
 import json
 from functools import partial
 from itertools import count
@@ -15,6 +16,7 @@ try:
 
     from tcwork.cuda.flags import allows_tf32
     from tcwork.tuning.report import tuning_from_dict
+    from tcwork.tuning.timing import Race
     from tests.support.tuning import Clock, FakeReplays, charge, ids, tune
 except ImportError:
     pass  # the mark skips these tests, with the reason
@@ -91,13 +93,32 @@ def test_changes_that_pay_only_together_are_found():
 
 def test_a_slower_change_is_rejected_and_a_far_slower_one_given_up():
     clock = Clock()
-    net = charge(nn.Sequential(nn.Conv2d(8, 8, 3)), clock, plain=20, bf16=26, channels_last=8000)
+    net = charge(nn.Sequential(nn.Conv2d(8, 8, 3)), clock, plain=20, bf16=26, channels_last=4100)
     tuning = tune(inference(net, torch.randn(2, 8, 9, 9)), clock)
     assert reasons(tuning) == {
-        "channels-last": "Given up: it took 400 times as long.",
+        "channels-last": "Given up: it took 205 times as long.",
         "autocast-bf16": "It is 30% slower.",
     }
     assert tuning.seconds < 10
+
+
+def test_a_slow_first_call_does_not_count():
+    clock, planned = Clock(), ctypes.c_bool()  # which no undo resets, as it does not cuDNN's plans
+    net = mlp(clock, plain=20, bf16=5)
+
+    def plan(_layer, _inputs, output):
+        if output.dtype == torch.bfloat16 and not planned.value:
+            planned.value = True
+            clock.spend(8000)
+
+    net[0].register_forward_hook(plan)
+    assert ids(tune(inference(net, torch.randn(16, 64)), clock).changes) == ["autocast-bf16"]
+
+
+def test_a_gain_is_seen_through_outliers():
+    baseline = [30.4, 30.6, 30.7, 30.5, 30.6, 30.2, 30.8, 45.5, 45.8, 58.3, 59.4, 30.2]
+    assert Race(baseline, [26, 25, 31, 29.1, 28.7, 29.2, 32.8, 39.6, 37.2, 36.8, 32.6, 25.2]).is_won
+    assert not Race(baseline, [0.97 * each for each in reversed(baseline)]).is_won
 
 
 def test_integers_must_agree():
