@@ -34,6 +34,7 @@ _OF_MODELS, _FP16 = "graphed-model", "autocast-fp16"
 _NO_BODY = "The loop is inside a library that tcwork cannot follow, so only its loader was looked at. Tune a step."
 _NO_PLACE = "Not checked: its lines must go before the loop, and need the model or optimizer in a variable there."
 _PAUSED = "Evaluation, checkpoints and other pauses took {:.0%} of the loop, and are not in these times."
+_PERSISTENCE = "If the data set never changes, `persistent_workers=True` also saves starting workers for each epoch."
 _NO_FASTER = "The script is no faster with it."
 _OUT_OF_TIME = "Not checked in the script: the time budget was spent."
 
@@ -189,7 +190,7 @@ class _Check:
         if loader.obstacle:
             self._leave_out([trial], f"Not tried. {WORKER_OBSTACLES[loader.obstacle]}")
         else:
-            self._try_together([_Change(trial, [self.editor.with_workers(workers)])])
+            self._try_together([_Change(replace(trial, reason=_PERSISTENCE), [self.editor.with_workers(workers)])])
 
     def _try_together(self, changes: list[_Change]) -> None:
         """Tries them all in one run, and if the script then goes wrong, one after another in each of their forms."""
