@@ -121,7 +121,7 @@ class Editor:
         moved = "".join(_lines(text)[span.first_line - 1 : span.last_line])
         indent = moved[: len(moved) - len(moved.lstrip())]
         body = "".join(line.removeprefix(indent) for line in _lines(re.sub("\r\n?", "\n", moved).rstrip()))
-        body += f"\nreturn {', '.join(f'{name}.detach()' for name in span.outputs)}" if span.outputs else ""
+        body += f"\nreturn {', '.join(span.outputs.values())}" if span.outputs else ""
         call = f"{_GRAPHED_STEP}({', '.join(span.inputs)})"
         function = f"@graphed\ndef {call}:\n{textwrap.indent(body, '    ')}\n"
         if span.constants is None:

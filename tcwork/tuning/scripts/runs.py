@@ -50,7 +50,7 @@ class Span(NamedTuple):
     first_line: int
     last_line: int
     inputs: list[str]
-    outputs: list[str]
+    outputs: dict[str, str]  # each with the expression to return for it
     constants: list[str] | None = None  # the locals that they read, if their function is called again for each epoch
 
 

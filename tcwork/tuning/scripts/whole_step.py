@@ -54,9 +54,10 @@ def span_in(stack: Stack, loop_start: Position, place: Position) -> Span | None:
     outside = [node for scope in scopes for node in _sharing_variables(scope, loop) if id(node) not in inside]
     read = {node.id for node in outside if isinstance(node, ast.Name)}
     outputs = [name for name in dict.fromkeys(stored) if name in read or name in inputs]
-    if not all(isinstance(variables.get(name), torch.Tensor) for name in outputs):
+    tensors = [name for name in outputs if isinstance(variables.get(name), torch.Tensor)]
+    if any(name in inputs or not isinstance(variables.get(name), float) for name in {*outputs} - {*tensors}):
         return None
-    attached = [name for name in outputs if variables[name].requires_grad]
+    attached = [name for name in tensors if variables[name].requires_grad]
     if _may_be_differentiated(attached, outside, list(map(stack.tree, stack.units())), inside):
         return None
     code = frame.f_code
@@ -68,7 +69,8 @@ def span_in(stack: Stack, loop_start: Position, place: Position) -> Span | None:
         return None
     if not all(own.get(name) is not None and isinstance(own[name], Hashable) for name in constants):
         return None
-    return Span(*lines, list(dict.fromkeys(inputs)), outputs, None if runs_once else constants)
+    returned = {name: f"{name}.detach()" if name in tensors else name for name in outputs}
+    return Span(*lines, list(dict.fromkeys(inputs)), returned, None if runs_once else constants)
 
 
 def names_in(trees: Sequence[ast.AST], use: type[ast.expr_context]) -> list[str]:

@@ -87,7 +87,7 @@ def tuned(tmp_path, monkeypatch, edited_run, *changes):
     places = Position(str(script), 1, 25), [None], Position(str(script), 3, 0), Position(str(script), 2, 0)
     names = {"torch", "cudn", "fuse", *(id[:4] for id in changes)}
     units = {str(script): script.read_text()}
-    about_the_code = "lightning", "Trainer", units, names, Span(4, 4, [], [])
+    about_the_code = "lightning", "Trainer", units, names, Span(4, 4, [], {})
     timing = Timing(1e4, 0, "UPDATE", 1, 99, [1.0] * 9, loader, *places, *about_the_code)
     trials = [Trial(id, id, "", "", False, 3e3, 6e3 + n, statements=f"{id[:4]}()") for n, id in enumerate(changes)]
     idle = [Trial(id, id, "", "", False, statements=f"{id[:4]}()") for id in ("cudnn-benchmark", "fused-optimizer")]

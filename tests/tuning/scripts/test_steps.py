@@ -194,6 +194,7 @@ def test_a_plain_loop(tmp_path, calls, source):
             "x, total = graphed_step(x, total)",
         ),
         ("loss = train(x)\ntotal += loss.item()", "loss = graphed_step(x)"),
+        ("number = report(x)\ntotal += number", "number = graphed_step(x)"),
         ("loss = model(x).sum()\ntotal += loss.item()\nloss.backward()\nopt.step()", None),
         ("y = model(x)\ny.sum().backward()\nopt.step()\nif i > 99:\n  (2 * y).sum().backward()", None),
         ("model(old if i else x).sum().backward()\nopt.step()\nold = x", None),
@@ -204,6 +205,7 @@ def test_the_step_moves_into_a_graphed_function_and_computes_the_same(tmp_path, 
     from tcwork.tuning.scripts.edits import Editor, edited_units
 
     train = "def train(x):\n  loss = model(x).sum()\n  loss.backward()\n  opt.step()\n  return loss\n"
+    train += "def report(x): return train(x).item()\n"
     loop = f"{train}model, opt = build()\ntotal = 0\nfor i, x in enumerate(loader):\n{textwrap.indent(body, '  ')}\n"
     unit, timing, written = timed(tmp_path, SETUP + loop)
     form = Editor(timing).as_one_graph(0)
