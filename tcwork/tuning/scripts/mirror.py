@@ -154,7 +154,9 @@ def _own(path: Path, scratch: Path, is_emptied: bool = False) -> Path:
     if real.is_dir():
         copy.mkdir()
         root = Path(*path.parts[: len(scratch.parts) + 2])
-        for entry in real.iterdir():  # the user's own links stay in the mirror
+        known = {each for end in (Path.cwd(), Path.home()) for each in (end, *end.parents) if each.parent == real}
+        # A cluster's /home may not be listed. The user's own links stay in the mirror.
+        for entry in real.iterdir() if os.access(real, os.R_OK) else known:
             (copy / entry.name).symlink_to(f"{root}{os.path.realpath(entry)}" if entry.is_symlink() else entry)
         path.unlink()
     elif real.is_file():
