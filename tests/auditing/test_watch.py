@@ -1,5 +1,6 @@
 """`tc.watch` finds the iterations of a loop, changes nothing, and names a slow data loader."""
 
+import functools
 import time
 import warnings
 
@@ -140,6 +141,9 @@ def test_the_advised_workers_run_as_printed():
     assert advice(Slow(), workers=15) == [""]
 
 
+SAMPLES, load = {}, functools.cache(abs)
+
+
 def test_workers_are_not_advised_where_they_would_change_the_data(tmp_path):
     class Stream(data.IterableDataset):
         def __iter__(self):
@@ -150,10 +154,24 @@ def test_workers_are_not_advised_where_they_would_change_the_data(tmp_path):
             self.cache[index] = index
             return index
 
+    class ThroughAFunction(Slow):
+        def __getitem__(self, index):
+            return load(index)
+
+    class ThroughAMethod(Slow):
+        def __getitem__(self, index):
+            return self.read(index)
+
+        def read(self, index):
+            return SAMPLES.setdefault(index, index)
+
+    load(0), load(1)
     with (tmp_path / "samples").open("w") as file:
         for dataset in (
             Stream(),
             Cached(cache={}),
+            ThroughAFunction(),
+            ThroughAMethod(),
             data.Subset(Slow(file=file), [0]),
             Slow(augment=Slow(rng=torch.Generator())),
         ):

@@ -9,6 +9,7 @@ import random
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from tcwork.auditing.capture.callers import own_attributes
 from tcwork.auditing.undo.frames import is_a_users_file
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-_CHANGE = re.compile(r"self\.[\w.]+((\[.*\])? *[-+*/]?=(?!=)|\.(append|add|update|setdefault|pop)\()|\bglobal ")
+_CHANGE = r"({})((\[.*\])? *[-+*/]?=(?!=)|\.(append|add|update|setdefault|pop)\()|\bglobal "
 _DEEPEST, _WIDEST = 4, 50
 
 
@@ -45,7 +46,8 @@ def _obstacle(loader: DataLoader[Any]) -> str:
             return "generator"
         if isinstance(part, torch.Tensor) and part.is_cuda:
             return "cuda"
-        if _changes_itself(part):
+        entries = (getattr(type(part), name, None) for name in ("__getitem__", "__getitems__", "__call__"))
+        if any(_keeps_state(function, type(part)) for function in (part, *entries)):
             return "state"
     return ""
 
@@ -56,11 +58,23 @@ def attributes_of(loader: Any) -> list[str]:
     return sorted({name for part in parts for name in (*own_attributes(part), *vars(type(part)))})
 
 
-def _changes_itself(part: object) -> bool:
-    """Whether loading a sample leaves something behind, such as a cache, which would stay in the worker."""
-    with suppress(OSError, TypeError, AttributeError):
-        method = type(part).__getitem__  # type: ignore[index]
-        return is_a_users_file(method.__code__.co_filename) and bool(_CHANGE.search(inspect.getsource(method)))
+def _keeps_state(function: Any, owner: type, depth: int = _DEEPEST) -> bool:
+    """Whether it, or a function that it names, leaves something behind in a worker, such as a cache."""
+    if hasattr(type(function), "cache_info"):
+        return bool(function.cache_info().currsize > 1)  # one entry is a tokenizer or the like
+    if type(function) is not FunctionType or not depth or not is_a_users_file(function.__code__.co_filename):
+        return False
+    with suppress(OSError):
+        source = inspect.getsource(function)
+        known = function.__globals__ | {
+            name: value for kind in owner.__mro__[::-1] for name, value in vars(kind).items()
+        }
+        named = {name: known[name] for name in re.findall(r"\w+", source) if name in known}
+        lasting = [r"self\.[\w.]+", *(rf"\b{name}" for name in named if type(named[name]) in (dict, list, set))]
+        is_changed = bool(re.search(_CHANGE.format("|".join(lasting)), source))
+        return is_changed or any(
+            _keeps_state(each, owner, depth - 1) for each in named.values() if each is not function
+        )
     return False
 
 

@@ -29,9 +29,7 @@ def is_a_script(subject: object) -> bool:
 def checked_arguments(subject: object, args: Sequence[object] | None, positional: Sequence[object]) -> list[str]:
     if args and not is_a_script(subject):
         raise BadInput("Only a .py file or a notebook takes arguments.")
-    is_a_list = isinstance(args, list | tuple | None) and all(
-        isinstance(a, str | int | float | Path) for a in args or ()
-    )
-    if not is_a_list or (positional and is_a_script(subject)):
+    words = args if isinstance(args, list | tuple) else [] if args is None else [None]
+    if not all(isinstance(word, str | int | float | Path) for word in words) or (positional and is_a_script(subject)):
         raise BadInput(f'Give the arguments as in args=["--batch-size", "64"]; got {positional or args!r}.')
-    return [str(each) for each in args or ()]
+    return [str(each) for each in words]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import sys
@@ -25,7 +26,8 @@ from tcwork.auditing.undo.side_effects import allow_side_effects
 from tcwork.model.errors import TcworkError, message_for
 from tcwork.tuning.report import tuning_from_dict
 from tcwork.tuning.scripts import guards, mirror, sources
-from tcwork.tuning.scripts.runs import Job, Timing
+from tcwork.tuning.scripts.runs import STARTING, Job, Timing
+from tcwork.tuning.scripts.sandbox import UNPROTECTED
 from tcwork.tuning.scripts.stack import Stack
 from tcwork.tuning.scripts.steps import Recorder, Step, seed_all
 from tcwork.tuning.scripts.timing import Timer
@@ -41,12 +43,14 @@ _ONE_OF_SEVERAL = (
     "The script expects to be one of several ranks, and tcwork measures one process on one GPU. To make it the only "
     "rank, set `RANK=0 LOCAL_RANK=0 WORLD_SIZE=1 MASTER_ADDR=localhost MASTER_PORT=29500`."
 )
+_IN_A_MIRROR = "\nIf it runs by itself, the cause is that tcwork may not mount here, which limits native code's writes."
 _ON_THE_CPU = "The script runs its model on the CPU. Move the model and its batches to the GPU first."
 
 
 class Child:
     def __init__(self, channel: Connection) -> None:
         self._channel = channel
+        channel.send(("progress", STARTING))
         self._job: Job = channel.recv()
         self._stack = Stack(self._job.edited)
         self._recorder: Recorder | None = None
@@ -71,6 +75,8 @@ class Child:
             except TcworkError as error:
                 self._send("stopped", str(error))
             except BaseException as error:
+                if getattr(error, "errno", None) == errno.EXDEV and not mirror.ROOT:  # a user's overlay moves no folder
+                    os._exit(UNPROTECTED)
                 self._send("failed", _failure(error))
             self._finish(finish)
         lacking = "enough iterations" if iterations.count >= 0 else "training or calling a model"
@@ -148,9 +154,8 @@ class Child:
 
     def _progress(self, doing: str) -> None:
         self._channel.send(("progress", doing))
-        if self._started is None:
-            self._channel.recv()  # its turn
-            self._started = time.monotonic()
+        self._channel.recv()  # the first time, once it is our turn
+        self._started = self._started or time.monotonic()
 
     def _stop(self, message: str) -> None:
         lines = [f" at `{Path(unit).name}:{line}`" for unit, line in self._stack.lines()]
@@ -171,7 +176,7 @@ def _failure(error: BaseException) -> str:
     said = "".join([*traceback.format_list(frames[-4:]), *traceback.format_exception_only(error)]).rstrip()
     if re.search(r"\b(LOCAL_RANK|RANK|WORLD_SIZE|MASTER_ADDR)\b", str(error)):
         return _ONE_OF_SEVERAL
-    return f"The script failed:\n{said.replace(mirror.ROOT, '')}"
+    return f"The script failed:\n{said.replace(mirror.ROOT, '')}" + (_IN_A_MIRROR if mirror.ROOT else "")
 
 
 if __name__ == "__main__":

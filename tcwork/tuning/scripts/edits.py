@@ -24,13 +24,7 @@ Keywords = Mapping[str, object]
 _GRAPHED_STEP = "graphed_step"
 _SETTINGS: dict[str, dict[str, Keywords]] = {
     "lightning": {"autocast-bf16": {"precision": "bf16-mixed"}, "autocast-fp16": {"precision": "16-mixed"}},
-    "transformers": {
-        "autocast-bf16": {"bf16": True},
-        "autocast-fp16": {"fp16": True},
-        "tf32": {"tf32": True},
-        "fused-optimizer": {"optim": "adamw_torch_fused"},
-        "compile": {"torch_compile": True},
-    },
+    "transformers": {"autocast-bf16": {"bf16": True}, "autocast-fp16": {"fp16": True}, "tf32": {"tf32": True}},
 }
 # A check runs only the start of the loop. Where the code has one of these, a setting could break what comes later.
 _HAZARDS = {
@@ -86,31 +80,29 @@ class Editor:
             return self._keywords([self._options_call()], keywords)
         return self._keywords([self._timing.loader_call], keywords)
 
-    def as_lines(
-        self, definitions: Sequence[str], statements: str, order: int, place: Position | None = None
-    ) -> Form | None:
+    def as_lines(self, definitions: Sequence[str], code: str, order: int, at: Position | None = None) -> Form | None:
         """The statements in front of the loop, and their definitions in front of the function that holds it."""
-        if not (place := place or self._timing.place) or not (text := self._units.get(place.unit)):
+        if not (place := at or self._timing.place) or not (text := self._units.get(place.unit)):
             return None
         lines = _lines(text)
         indent = lines[place.line - 1][: place.column]
         definitions = [*([] if "torch" in self._names else ["import torch"]), *definitions]
-        symbols = symtable.symtable("\n".join([*definitions, statements]), "", "exec").get_symbols()
+        symbols = symtable.symtable("\n".join([*definitions, code]), "", "exec").get_symbols()
         needed = {symbol.get_name() for symbol in symbols if not symbol.is_local()}
         if indent.strip() or needed - {*self._names, *dir(builtins)}:  # the first if it shares its line
             return None
         outer = next(node for node in sources.parse(place.unit, text).body if (node.end_lineno or 0) >= place.line)
         top = min(node.lineno for node in (outer, *getattr(outer, "decorator_list", ())))
 
-        def before(line: int, code: str, order: int) -> Edit:
+        def before(line: int, added: str, order: int) -> Edit:
             while line > 2 and lines[line - 2].lstrip().startswith("#"):  # a comment stays with its statement
                 line -= 1
-            return Edit(Position(place.unit, line, 0), f"{code}\n", order=order)
+            return Edit(Position(place.unit, line, 0), f"{added}\n", order=order)
 
         edits = [before(top, each, -1 if "\n" in each else -2) for each in definitions]
-        edits += [before(place.line, textwrap.indent(statements, indent), order)] if statements else []
-        where = f"before {place if statements else place._replace(line=top)}"
-        return Form("\n".join([*definitions, statements]), where, edits)
+        edits += [before(place.line, textwrap.indent(code, indent), order)] if code else []
+        where = f"before {place if code else place._replace(line=top)}"
+        return Form("\n".join([*definitions, code]), where, edits)
 
     def as_one_graph(self, order: int) -> Form | None:
         """Moves the step out of the loop's body, into a function that is replayed as a CUDA graph."""

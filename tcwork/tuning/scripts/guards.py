@@ -17,14 +17,6 @@ from typing import Any
 
 import torch
 
-# These keep experiment trackers from their servers, and plots from opening a window.
-_ENVIRONMENT = {
-    "WANDB_MODE": "disabled",
-    "COMET_START_ONLINE": "0",
-    "NEPTUNE_MODE": "debug",
-    "CLEARML_OFFLINE_MODE": "1",
-    "MPLBACKEND": "agg",
-}
 _UPLOAD = re.compile(rb"(POST|PUT|PATCH|DELETE) (?!\S*/paths-info/)\S+ HTTP/")  # Hugging Face lists files with a POST
 _INPUT = "The script waits for input{}, and tcwork runs it without a terminal. Give that value as an argument."
 _SEVERAL_RANKS = (
@@ -39,7 +31,9 @@ _SENDS = (
 
 def install(stop: Callable[[str], None]) -> None:
     """Sets the guards for the rest of this process. `stop` fills a message's `{}` with the user's line."""
-    os.environ.update(_ENVIRONMENT)
+    # These keep experiment trackers from their servers, and plots from opening a window.
+    os.environ.update(WANDB_MODE="disabled", COMET_START_ONLINE="0", NEPTUNE_MODE="debug", CLEARML_OFFLINE_MODE="1")
+    os.environ.update(MPLBACKEND="agg")
     if re.match("http|databricks|postgres|mysql|mssql", os.environ.get("MLFLOW_TRACKING_URI", "")):
         del os.environ["MLFLOW_TRACKING_URI"]
     if find_spec("wandb") and hasattr(wandb := import_module("wandb"), "init"):  # its argument outranks the variable

@@ -23,6 +23,7 @@ from tcwork.tuning.scripts import sandbox
 from tcwork.tuning.scripts.sources import Position
 
 _SANDBOX, _CHILD = sandbox.__name__, "tcwork.tuning.scripts.child"
+STARTING = "starting"
 _LONGEST_START = 10  # times the budget
 _IDLE_TICKS, _LAST_LINES = 30, 8  # hundredths of a second on the CPU; lines of output
 _LAST_OUTPUT = "\nIts last output:\n"
@@ -75,6 +76,7 @@ class Timing:
     names: set[str]  # the variables at `place`
     span: Span | None = None
     pauses: int = 0  # how many iterations `paused` covers
+    no_graph: str = ""  # why `graphed` has captured nothing
     has_a_scaler: bool = False
     takes_derivatives: bool = False  # with `autograd.grad`, as for the residual of a differential equation
 
@@ -99,14 +101,13 @@ class Runs:
 
     def run(self, doing: str, **changes: Any) -> Any:
         """The result of the job with these changes. Raises `ScriptFailed` if there is none."""
-        self.count += 1
+        self.count, job = self.count + 1, replace(self.job, turn=None, **changes)
         ours, theirs = socket.socketpair()
         with Connection(ours.detach()) as channel, tempfile.TemporaryFile() as log, ExitStack() as turn:
             with theirs:
                 process = self._start(theirs.fileno(), log)
             try:
-                channel.send(replace(self.job, turn=None, **changes))
-                result, seconds = self._wait(doing, process.pid, channel, log, turn)
+                result, seconds = self._wait(doing, job, process.pid, channel, log, turn)
             except (EOFError, ConnectionError):
                 if (status := process.wait()) == sandbox.UNPROTECTED:
                     raise TcworkError(_UNPROTECTED) from None
@@ -134,10 +135,10 @@ class Runs:
             stderr=log,
         )
 
-    def _wait(self, doing: str, session: int, channel: Connection, log: IO[bytes], turn: ExitStack) -> Any:
+    def _wait(self, doing: str, job: Job, session: int, channel: Connection, log: IO[bytes], turn: ExitStack) -> Any:
         heard = active = time.monotonic()
         budget = math.inf if self.job.settings.compile else self.job.settings.budget_s
-        step, activity, limit = "starting", 0, _LONGEST_START * budget
+        step, activity, limit = STARTING, 0, _LONGEST_START * budget
         while True:
             self._progress(f"{doing}, {step}")
             if channel.poll(1):
@@ -146,10 +147,11 @@ class Runs:
                     return content
                 if outcome in ("failed", "stopped"):
                     raise ScriptFailed(content + (_last_output(log) if outcome == "failed" else ""))
-                if step == "starting":
+                if step == STARTING != content:
+                    turn.close()  # in case it had to start again
                     turn.enter_context(self.job.turn or nullcontext())
-                    channel.send(None)
                     limit = budget + self.seconds if self.job.timing else limit  # the first run shows what it needs
+                channel.send(job if content == STARTING else None)  # it waits for this
                 step, heard, active = content, time.monotonic(), time.monotonic()
             stats = (stat.rpartition(b") ")[2].split() for stat in sandbox.processes("stat").values())
             now = sum(sum(map(int, fields[11:15])) for fields in stats if int(fields[3]) == session)  # CPU time

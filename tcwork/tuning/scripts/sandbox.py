@@ -20,7 +20,7 @@ from pathlib import Path
 from tcwork.tuning.scripts import mirror
 from tcwork.tuning.scripts.mirror import checked, libc
 
-UNPROTECTED = 77  # the exit status if the kernel allows neither
+UNPROTECTED = 77  # the exit status of a way to confine that has failed, so that the other is tried
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 1, 32, 0x1000, 0x4000, 0x40000
@@ -82,7 +82,7 @@ def _run(command: list[str], confine: Callable[[Path], None], own: Path) -> int:
     while signal.sigwait(_NEWS) == signal.SIGCHLD:
         for pid, status in iter(lambda: os.waitpid(-1, os.WNOHANG | _THREADS_TOO), (0, 0)):
             if os.WIFSTOPPED(status):
-                mirror.resume(pid, status, own.parent)
+                mirror.resume(pid, status, own)
             elif pid == child:
                 return os.waitstatus_to_exitcode(status)
     return -signal.SIGTERM
@@ -90,10 +90,8 @@ def _run(command: list[str], confine: Callable[[Path], None], own: Path) -> int:
 
 def _suits_an_overlay() -> bool:
     """In a user namespace it cannot copy a file of another owner or group, as in a team's shared folder."""
-    with suppress(OSError):
-        owners = {(stat.st_uid, stat.st_gid) for stat in map(Path.lstat, [Path(), *islice(Path().iterdir(), 1000)])}
-        return os.getuid() == 0 or owners == {(os.getuid(), os.getgid())}
-    return True
+    stats = map(Path.lstat, [Path(), *islice(Path().glob("*"), 1000)])
+    return os.getuid() == 0 or {(stat.st_uid, stat.st_gid) for stat in stats} == {(os.getuid(), os.getgid())}
 
 
 def _enter_overlay(own: Path) -> None:
@@ -126,13 +124,11 @@ class _Overlay:
         self._folder, self._options, self.is_mounted = folder, options, False
         self.root, self._memory = folder / "root", folder / "memory"
         lines = Path("/proc/self/mountinfo").read_text(errors="surrogateescape").splitlines()
-        self._mounts = {
-            Path(re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), line.split()[4])) for line in lines
-        }
+        escaped = (line.split()[4] for line in lines)
+        self._mounts = {folder, *(Path(re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), x)) for x in escaped)}
         for each in (self.root, self._memory):
             each.mkdir()
             _mount("tmpfs", each, "tmpfs")
-        self._mounts.add(folder)
 
     def inside(self, path: Path) -> Path:
         return self.root / path.relative_to("/")

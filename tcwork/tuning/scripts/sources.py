@@ -94,10 +94,8 @@ def end_of(call: ast.expr, unit: str) -> Position:
 
 def run(script: Path, args: list[str], compile_unit: Callable[[str], CodeType | None]) -> None:
     """Runs it as `python` or Jupyter would. `compile_unit` gives the code of any unit that is not to run as it is."""
-    get_code = SourceFileLoader.get_code
-    patch.object(
-        SourceFileLoader, "get_code", lambda self, name: compile_unit(self.path) or get_code(self, name)
-    ).start()
+    loader, get_code = SourceFileLoader, SourceFileLoader.get_code
+    patch.object(loader, "get_code", lambda self, name: compile_unit(self.path) or get_code(self, name)).start()
     main = sys.modules["__main__"] = ModuleType("__main__")
     sys.argv = [str(script), *args]
     sys.path.insert(0, str(script.resolve().parent))

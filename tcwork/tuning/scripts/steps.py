@@ -174,20 +174,15 @@ class Recorder(Iterations):
             exec(body, self._namespace)
 
         def kept() -> Pass:
-            visible = frame.f_locals
-            given = {
-                name: visible[name] for name in stored & visible.keys() if name in targets or _is_data(visible[name])
-            }
-            return repeat, Batch(given)
+            visible = {name: value for name, value in frame.f_locals.items() if name in stored}
+            return repeat, Batch({name: each for name, each in visible.items() if name in targets or _is_data(each)})
 
         def prepare() -> None:
             frame.f_globals["next"] = frame.f_globals.get("next", self._items.next)
             is_at_the_top = frame.f_locals is frame.f_globals
             self._namespace = frame.f_globals if is_at_the_top else frame.f_globals | dict(frame.f_locals)
-            values = list(self._namespace.values())
-            values += [
-                each for value in values if not isinstance(value, type) for each in own_attributes(value).values()
-            ]
+            values = [value for value in self._namespace.values() if not isinstance(value, type)]
+            values += [each for value in values for each in own_attributes(value).values()]
             self._items.lasting = [value for value in values if issubclass(type(value), Iterator)]
 
         self._before_a_pass(kept, prepare)

@@ -18,16 +18,15 @@ from torch.utils.data import DataLoader
 
 from tcwork.auditing.capture.iterations import Event, Iterations
 from tcwork.auditing.capture.loaders import attributes_of, loader_notes
-from tcwork.tuning.graphs import WARM_UP_CALLS
+from tcwork.tuning.graphs import WARM_UP_CALLS, outcomes
 from tcwork.tuning.scripts.runs import Timing
 from tcwork.tuning.scripts.sources import Position
 from tcwork.tuning.scripts.stack import LOOPS, Stack, trainer_on_the_stack
 from tcwork.tuning.scripts.whole_step import span_in
 
 _WARM_UP, _FEWEST, _ENOUGH, _SECONDS, _MOST_SECONDS = WARM_UP_CALLS + 1, 4, 8, 1.0, 8.0
-_SHORT_EPOCH_SECONDS = 4
 _PER_WORKER = 8  # iterations, since workers deliver in bursts and start with a full queue
-_MOST_LOSSES = 5000
+_SHORT_EPOCH_S, _MOST_LOSSES = 4, 5000
 _PAUSE = 5  # times the usual iteration: an evaluation, a checkpoint or a recompilation
 
 
@@ -74,6 +73,8 @@ class Timer(Iterations):
             self._calls.setdefault(id(built.dataset), self._calls[id(built)])
         else:
             self._optimizer_lines.update(self._stack.lines())
+        if isinstance(built, torch.optim.SGD):  # with `fused=True` alone, it fails once a layer is unfrozen
+            self._calls[id(built)] = None
 
     def on_loss(self, loss: torch.Tensor) -> None:
         if self._loss is None and loss.numel() == 1:
@@ -113,9 +114,7 @@ class Timer(Iterations):
         elif (seconds := time.perf_counter() - self._start) > _SECONDS:
             workers = max((loader.num_workers for loader in self._waits[-1]), default=0)
             # Starting workers costs a short epoch much of its time, so a whole one is timed.
-            awaits_an_epoch = (
-                any(map(_restarts, self._waits[-1])) and not self._epoch and seconds < _SHORT_EPOCH_SECONDS
-            )
+            awaits_an_epoch = not self._epoch and seconds < _SHORT_EPOCH_S and any(map(_restarts, self._waits[-1]))
             wanted = _WARM_UP + max(_ENOUGH + _PER_WORKER * workers, self._epoch)
             if (self.count > wanted and not awaits_an_epoch) or seconds > _MOST_SECONDS:
                 self._on_enough()
@@ -141,6 +140,7 @@ class Timer(Iterations):
             wall_us=wall_us,
             paused=1 - wall_us * len(kept) / sum(us for us, _ in steady),
             pauses=len(steady) - len(kept),
+            no_graph=outcomes[-1] if outcomes and all(outcomes) else "",
             kind=self.kind.name,
             count=self.count,
             losses=[float(loss) for loss in self._losses[:_MOST_LOSSES]],
@@ -161,10 +161,8 @@ class Timer(Iterations):
         loop = self._loops[-1] if self._loops and has_a_body else None
         place = _after_building(self._stack, self._weight_lines | (set() if framework else self._optimizer_lines))
         body = ast.walk(dict(self._stack.statements())[loop]) if loop else ()
-        attributes = (node for node in body if isinstance(node, ast.Attribute))
-        self._set_in_the_loop = {
-            node.attr for node in attributes if isinstance(node.ctx, ast.Store) or node.attr.startswith("set_")
-        }
+        uses = [(node.attr, type(node.ctx)) for node in body if isinstance(node, ast.Attribute)]
+        self._set_in_the_loop = {name for name, use in uses if use is ast.Store or name.startswith("set_")}
         frame = place and self._stack.frame_at(place)
         return {
             "names": {*frame.f_locals} - {"torch"} | {*frame.f_globals} if frame else set(),  # definitions are global

@@ -195,12 +195,12 @@ class _Check:
     def _try_together(self, changes: list[_Change]) -> None:
         """Tries them all in one run, and if the script then goes wrong, one after another in each of their forms."""
         changes = self._usable(changes)
-        if len(changes) > 1 and self._try(changes):
+        if len(changes) > 1 and not self._try(changes):
             return
         # Of two that exclude each other, the one that gained more in the search is then kept.
         for change in sorted(changes, key=lambda each: (each.trial.wall_us or 0) / (each.trial.baseline_us or 1)):
             for form in filter(None, change.forms):
-                if self._try([_Change(change.trial, [form])]):
+                if not self._try([_Change(change.trial, [form])]):
                     break
 
     def _usable(self, changes: list[_Change]) -> list[_Change]:
@@ -209,36 +209,34 @@ class _Check:
         return [change for change in changes if any(change.forms)]
 
     def _try(self, added: list[_Change]) -> bool:
-        """Keeps or rejects them. False means that the script went wrong, so that another form may do better."""
-        trials = [
-            replace(each.trial, line=each.form.line, where=each.form.where, wall_us=None, baseline_us=None)
-            for each in added
-        ]
+        """Keeps or rejects them, and says whether they broke the script or its loss."""
+        trials = [replace(each.trial, line=each.form.line, where=each.form.where, wall_us=None) for each in added]
         settings = self.runs.job.settings
         if self.runs.count > 3 and self.runs.seconds > 0.9 * settings.budget_s and not settings.compile:
             self._leave_out(trials, _OUT_OF_TIME)
-            return True
+            return False
         setup = [*self.kept, *added]
         try:
             timing = self.runs.run(f"checking {', '.join(trial.title for trial in trials)}", edited=_edited(setup))
         except ScriptFailed as error:
             reason = f"The edited script did not run: {error.cause[:200]}"
             self.rejected |= {trial.id: replace(trial, reason=reason) for trial in trials}
-            return False
+            return True
         # Two optimizers play against each other, and their losses part ways at any rounding.
         is_strict = any(trial.costs_precision for trial in trials) and len(timing.optimizer_calls) < 2
-        is_comparable = timing.has_a_scaler == self.original.has_a_scaler
-        complaint = _worse_loss(self.original.losses, timing.losses, is_strict=is_strict) if is_comparable else ""
+        is_scaled = timing.has_a_scaler and not self.original.has_a_scaler
+        complaint = _worse_loss(self.original.losses, timing.losses, is_strict=is_strict, is_scaled=is_scaled)
+        is_ungraphed = timing.no_graph and trials[-1].id == CUDA_GRAPH.id
+        reason = complaint or (f"A graph cannot hold the step: {timing.no_graph}." if is_ungraphed else "")
         timed = [replace(trial, baseline_us=self.timing.wall_us, wall_us=timing.wall_us) for trial in trials]
-        if complaint or not _is_faster(timing, self.timing):
+        if reason or not _is_faster(timing, self.timing):
             for trial in timed:
-                self.rejected[trial.id] = replace(trial, reason=complaint or _NO_FASTER, is_inexact=bool(complaint))
-            return not complaint
-        self.kept = [*self.kept, *map(_Change, [*trials[:-1], timed[-1]], (change.forms for change in added))]
-        self.timing = timing
-        for trial in trials:
-            self.rejected.pop(trial.id, None)
-        return True
+                self.rejected[trial.id] = replace(trial, reason=reason or _NO_FASTER, is_inexact=bool(complaint))
+            return bool(complaint)
+        trials[-1], self.timing = timed[-1], timing  # the last holds the times of them all
+        self.kept = [*self.kept, *(_Change(trial, change.forms) for trial, change in zip(trials, added, strict=True))]
+        self.rejected = {id: trial for id, trial in self.rejected.items() if all(id != each.id for each in trials)}
+        return False
 
     def _leave_out(self, trials: list[Trial], reason: str) -> None:
         self.rejected |= {trial.id: replace(trial, reason=reason, was_tried=False) for trial in trials}
@@ -263,16 +261,18 @@ def _limit(timing: Timing) -> str:
     return f"The loop waits for its DataLoader for {min(share, 1):.0%} of the time." if share > _LOADER_FIRST else ""
 
 
-def _worse_loss(before: list[float], after: list[float], *, is_strict: bool) -> str:
+def _worse_loss(before: list[float], after: list[float], *, is_strict: bool, is_scaled: bool) -> str:
     """How the loss is worse at the end of the iterations that both runs made. Their batches may differ.
 
-    Unless `is_strict`, it is held against the first loss, which shows only whether the script still learns.
+    Unless `is_strict`, it is held against the first loss, which shows only whether the script still learns. A loss
+    that a new `GradScaler` has scaled need only be finite.
     """
     count = min(len(before), len(after))
     old, new = before[count * 2 // 3 : count], after[count * 2 // 3 : count]
     if not old or not all(map(math.isfinite, old)):
         return ""
     scale = max(abs(fmean(old)), 0 if is_strict else abs(before[0]))
-    if all(map(math.isfinite, new)) and fmean(new) <= fmean(old) + _WORSE_LOSS * scale + _SIGMAS * pstdev(old):
+    limit = math.inf if is_scaled else fmean(old) + _WORSE_LOSS * scale + _SIGMAS * pstdev(old)
+    if all(map(math.isfinite, new)) and fmean(new) <= limit:
         return ""
     return f"After {count:,} iterations of the script, its loss is {sum(new) / len(new):.3g} and not {fmean(old):.3g}."

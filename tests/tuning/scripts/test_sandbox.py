@@ -27,6 +27,10 @@ WRITES = """
 import ctypes, multiprocessing, shutil, sqlite3, subprocess, tempfile
 import numpy as np
 read = lambda name: Path(name).read_text()
+Path("data/classes.json").write_text("[]")
+assert [path.name for path in Path().rglob("*.jpg")] == ["1.jpg"] and not os.path.islink("large.bin")
+assert ("data/cat", [], ["1.jpg"]) in os.walk("data") and os.path.islink("link")
+assert subprocess.call(["test", "-L", "notes.txt"])
 with open("log.txt", "a") as log:
     log.write(" new")
 assert read("log.txt") == "old new"
@@ -42,7 +46,7 @@ assert read("link/far.txt") == "new"
 Path(args[0], "far.txt").unlink()
 os.makedirs(f"{args[0]}/run/1")
 Path(args[0], "run/1/config").write_text("new")
-assert os.listdir(args[0]) == ["run"] and read(f"{args[0]}/run/1/config") == "new"
+assert os.path.lexists(f"{args[0]}/run") and os.listdir(args[0]) == ["run"] and read(f"{args[0]}/run/1/config") == "new"
 shutil.rmtree(args[0])
 assert not os.path.exists(args[0])
 os.makedirs(os.path.expanduser("~/.cache/data"))
@@ -72,7 +76,16 @@ time.sleep(100)
 
 @pytest.fixture
 def files(tmp_path):
-    for name in ("log.txt", "out/a/old.pt", "last.pt", "notes.txt", "data/a", "../far/far.txt", "../home/.cache/old"):
+    for name in (
+        "log.txt",
+        "out/a/old.pt",
+        "last.pt",
+        "notes.txt",
+        "data/a",
+        "data/cat/1.jpg",
+        "../far/far.txt",
+        "../home/.cache/old",
+    ):
         (path := tmp_path / "files" / "a project, mine" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text("old")
     project = tmp_path / "files" / "a project, mine"
@@ -109,6 +122,7 @@ def test_a_script_reads_back_its_writes_and_no_file_changes(files, system):
 def test_without_mounts_native_code_is_told_off_an_absolute_path(files):
     done = run(files, f"import os; os.system('echo new > \"{files}/log.txt\"')", forbid_mounts)
     assert f"from changing {files / 'log.txt'}" in done.stderr
+    assert "Read-only file system" in done.stderr
     assert (files / "log.txt").read_text() == "old"
 
 

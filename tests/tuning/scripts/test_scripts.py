@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from tcwork.tuning.report import Trial, Tuning
 from tcwork.tuning.scripts import tuner
 from tcwork.tuning.scripts.runs import Job, Runs, ScriptFailed, Span, Timing
 from tcwork.tuning.scripts.sources import Position
-from tests.support.script_runs import contents, cpu_machine
+from tests.support.script_runs import contents, cpu_machine, drop_privileges
 
 # It takes four times as long without autocast, so any clock shows the gain.
 TRAINS = """\
@@ -168,6 +169,34 @@ def test_a_graph_of_the_whole_step_takes_the_place_of_the_models_if_faster(tmp_p
     assert sorted(each.id for each in (*tuning.changes, *tuning.rejected)) == [
         *("cuda-graph", "cudnn-benchmark", "data-loader", "fused-optimizer", "graphed-model")
     ]
+
+
+def test_a_graph_that_was_never_captured_is_not_advised(tmp_path, monkeypatch):
+    def edited_run(text):
+        return {"wall_us": 2e3, "no_graph": "it waits for the GPU"} if "@graphed" in text else {}
+
+    tuning = tuned(tmp_path, monkeypatch, edited_run, "graphed-model")
+    assert not tuning.changes
+    assert "A graph cannot hold the step: it waits for the GPU." in [trial.reason for trial in tuning.rejected]
+
+
+@pytest.mark.parametrize(("loss", "is_kept"), [(65536.0, True), (float("nan"), False)])
+def test_a_scaled_loss_must_be_finite(tmp_path, monkeypatch, loss, is_kept):
+    def edited_run(text):
+        return {"wall_us": 5e3, "has_a_scaler": True, "losses": [loss] * 9} if "tf32()" in text else {}
+
+    assert bool(tuned(tmp_path, monkeypatch, edited_run, "tf32").changes) == is_kept
+
+
+@pytest.mark.torch
+def test_a_script_that_moves_a_folder_runs_without_privileges(tmp_path, monkeypatch):
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "train.py").write_text("import os; os.rename('runs', 'old'); os.rmdir('old'); input()")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(subprocess, "Popen", partial(subprocess.Popen, preexec_fn=drop_privileges))
+    with pytest.raises(tc.TcworkError, match="waits for input"):
+        tuner.audit_script(Job(tmp_path / "train.py", []), lambda _: None)
+    assert (tmp_path / "runs").is_dir()
 
 
 @pytest.mark.parametrize(

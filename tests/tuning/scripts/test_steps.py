@@ -236,6 +236,11 @@ def test_a_local_that_a_later_epoch_brings_keeps_the_step_in_place(tmp_path):
     assert timed(tmp_path, SETUP + source)[1].span is None
 
 
+def test_sgd_gets_no_keyword_since_it_would_fail_after_unfreezing(tmp_path):
+    for name, has_a_call in (("SGD", False), ("Adam", True)):
+        assert all(timed(tmp_path, SETUP + EPOCHS.replace("SGD", name))[1].optimizer_calls) == has_a_call
+
+
 def test_a_scaler_and_a_derivative_are_seen_under_any_name(tmp_path):
     source = """
 from torch.amp import GradScaler as Scale
