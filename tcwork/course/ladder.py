@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 
 from tcwork.course import predict
 from tcwork.course.pictures.charts import chart
-from tcwork.kinds.gemm.experiment import LADDER, RUNGS, Gemm, rung_text
+from tcwork.kinds.gemm.experiment import RUNGS, Gemm, rung_text
 from tcwork.model import gpus
 from tcwork.model.errors import BadInput
 from tcwork.results.comparison import Comparison, compare
@@ -51,11 +51,11 @@ def evidence(rung: str, m: int = 4096, n: int = 4096, k: int = 4096) -> None:
 
 def overview(m: int = 4096, n: int = 4096, k: int = 4096) -> None:
     """Shows every rung's rate, against cuBLAS and the GPU's published peak."""
-    show_comparison(compare({rung: Gemm(rung=rung, m=m, n=n, k=k) for rung in LADDER}), _rates, None)
+    show_comparison(compare({rung: Gemm(rung=rung, m=m, n=n, k=k) for rung in RUNGS}), _rates, None)
 
 
 def _pair(here: Gemm) -> tuple[Gemm, Gemm]:
-    names = LADDER
+    names = list(RUNGS)
     if here.rung not in names[1:-1]:
         raise BadInput(f"Choose a rung from {names[1]} to {names[-2]}; got {here.rung!r}.")
     return here.replace(rung=RUNGS[here.rung].builds_on or names[names.index(here.rung) - 1]), here

@@ -65,7 +65,6 @@ class OwnCode(NamedTuple):
     arch: str | None = None  # where it is not compiled for the GPU's own
     is_cuda: bool = True  # otherwise NVRTC cannot compile it, and its runner reads the SASS
     kernel: str | None = None  # the one that runs, where the source may define others
-    has_many_tiles: bool = False  # whether it defines a kernel for each tile, and picks one at run time
     needs_macros: bool = False  # whether only its program can compile it, so that its runner reads the SASS
 
 

@@ -218,7 +218,7 @@ def reason_opening(result: Result) -> list[str]:
 
 def remarks(result: Result) -> list[str]:
     opcodes = result.measurement.matrix_opcodes
-    said = [f"{_whose_sass(result.experiment)} contains {', '.join(opcodes)}."] if opcodes else []
+    said = [f"The kernel's SASS contains {', '.join(opcodes)}."] if opcodes else []
     if compiled := result.measurement.compiled:
         said.append(compiler_choices(compiled))
     if cublas_us := result.measurement.cublas_us:
@@ -226,11 +226,6 @@ def remarks(result: Result) -> list[str]:
     if result.measurement.known_stage is Stage.HEURISTICS_FOR:
         said.append("This is cuDNN's answer, not a run on such a GPU.")
     return said + _answer_only(result)
-
-
-def _whose_sass(experiment: Experiment) -> str:
-    own_code = own_code_of(experiment)
-    return "Across all of this rung's tiles, the SASS" if own_code and own_code.has_many_tiles else "The kernel's SASS"
 
 
 def compiler_choices(compiled: Mapping[str, Value]) -> str:

@@ -22,17 +22,19 @@
 using std::max, std::min;
 using half = _Float16;
 struct int2 { int x, y; };
-struct Index { int x; };
+struct float2 { float x, y; };
+struct float4 { float x, y, z, w; };
+struct Index { int x, y, z; };
 struct TensorMap { half* data; long columns, rows, row_bytes, tile_rows; };
 using Pending = std::deque<std::function<void()>>;
 
 struct Block {
-    std::barrier<> all, warpgroups[2] = {std::barrier<>(128), std::barrier<>(128)};
+    std::barrier<> all, consumers, warpgroups[3] = {std::barrier<>(128), std::barrier<>(128), std::barrier<>(128)};
     alignas(1024) half shared[240 * 512] = {};  // these barriers are larger than a GPU's
-    half* rows[256];
-    Block(int threads) : all(threads) {}
+    half* rows[384];
+    Block(int threads) : all(threads), consumers(threads - 32) {}
 };
-Block* cluster[2];
+std::vector<std::unique_ptr<Block>> cluster;
 std::barrier<>* whole_cluster;
 Index gridDim;
 thread_local Block* block;
@@ -45,6 +47,10 @@ template <class T> T* in_block(int rank, T* ours) {
 void __syncthreads() { block->all.arrive_and_wait(); }
 void __syncwarp() {}
 void meet_in_cluster() { whole_cluster->arrive_and_wait(); }
+void sync_shared_in_cluster() { meet_in_cluster(); }
+template <int> void sync_consumers() { block->consumers.arrive_and_wait(); }
+float4 read_from_block(const float* place, int rank) { return *(float4*)in_block(rank, place); }
+void store_as_halves(half* to, float4 four) { to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w; }
 void sync_warpgroup(int group) { block->warpgroups[group].arrive_and_wait(); }
 int warpgroup() { return threadIdx.x / 128; }
 int warp_number() { return threadIdx.x / 32; }
@@ -60,8 +66,8 @@ struct Barrier { std::mutex lock; std::atomic<int> phase; int arrivals, missing,
 void set_up(Barrier& barrier, int arrivals) {
     barrier.phase = barrier.bytes = 0, barrier.arrivals = barrier.missing = arrivals;
 }
-template <int STAGES> void set_up_stages(Barrier* full, Barrier* empty, int consumers) {
-    for (int stage = 0; stage < STAGES; stage++) set_up(full[stage], 1), set_up(empty[stage], consumers);
+template <int COUNT> void set_up_all(Barrier* barriers, int arrivals) {
+    for (int i = 0; i < COUNT; i++) set_up(barriers[i], arrivals);
 }
 void count(Barrier& barrier, int arrivals, int bytes) {
     std::lock_guard locked(barrier.lock);
@@ -87,10 +93,12 @@ void load_tile(half* to, const TensorMap& map, int row, int col, Barrier& barrie
     }
     count(barrier, 0, -128 * map.tile_rows);
 }
-void load_tile_for_both(half* to, const TensorMap& map, int row, int col, Barrier& barrier) {
-    for (int rank : {0, 1}) load_tile(in_block(rank, to), map, row, col, *in_block(rank, &barrier));
+void load_tile_for(int blocks, half* to, const TensorMap& map, int row, int col, Barrier& barrier) {
+    for (int rank = 0; blocks >> rank; rank++)
+        if (blocks >> rank & 1) load_tile(in_block(rank, to), map, row, col, *in_block(rank, &barrier));
 }
 void store_tile(const TensorMap& map, int row, int col, const half* from) {
+    if (col % 8) abort();  // a row must start at a multiple of 16 bytes
     stores.push_back([=] {
         for (int i = 0; i < map.tile_rows * 64; i++)
             if (half* to = element(map, row + i / 64, col + i % 64)) *to = from[swizzled(i / 64, i % 64)];
@@ -99,16 +107,21 @@ void store_tile(const TensorMap& map, int row, int col, const half* from) {
 template <int STORES> void wait_for_all_stores_but() { finish_all_but(stores, STORES); }
 
 // Lanes 8i to 8i + 7 point at the rows of matrix i, and each lane holds two neighbours in every matrix.
-void store_matrices(half* row, const float* sums) {
+void store_matrices(half* row, const float* sums, bool is_transposed = false) {
     half** rows = block->rows;
     rows[threadIdx.x] = row;
     sync_warpgroup(warpgroup());
     int lane = threadIdx.x % 32;
-    for (int i = 0; i < 8; i++) rows[threadIdx.x - lane + i / 2 * 8 + lane / 4][lane % 4 * 2 + i % 2] = sums[i];
+    for (int i = 0; i < 8; i++) {
+        int line = lane / 4, place = lane % 4 * 2 + i % 2;
+        if (is_transposed) std::swap(line, place);
+        rows[threadIdx.x - lane + i / 2 * 8 + line][place] = sums[i];
+    }
     sync_warpgroup(warpgroup());
 }
+void store_matrices_transposed(half* row, const float* sums) { store_matrices(row, sums, true); }
 
-template <int SUMS> void start_multiplying(float (&sums)[SUMS], const half* a, const half* b, bool keep_sums) {
+template <int SUMS = 128> void start_multiplying(float (&sums)[128], const half* a, const half* b, bool keep_sums) {
     products.push_back([=, &sums] {
         for (int i = 0, lane = threadIdx.x % 32; i < SUMS; i++) {
             int row = threadIdx.x % 128 / 32 * 16 + lane / 4 + i / 2 % 2 * 8, col = i / 4 * 8 + lane % 4 * 2 + i % 2;
@@ -117,25 +130,37 @@ template <int SUMS> void start_multiplying(float (&sums)[SUMS], const half* a, c
         }
     });
 }
-template <int GROUPS, int SUMS> void wait_for_all_products_but(float (&)[SUMS]) {
+#define start_multiplying_tile start_multiplying<BN / 2>
+template <int GROUPS> void wait_for_all_products_but(float (&)[128]) {
     finish_all_but(products, GROUPS);
     sync_warpgroup(warpgroup());
 }
 
 using Kernel = void(TensorMap, TensorMap, TensorMap, int, int, int);
-extern "C" void launch(Kernel kernel, int blocks, int together, int threads, const TensorMap* maps, int m, int n, int k) {
+using PlannedKernel = void(TensorMap, TensorMap, TensorMap, half*, int, int, int);
+void run_cluster(Index first, Index size, int threads, std::function<void()> body) {
+    int blocks = size.x * size.y * size.z;
+    std::barrier<> all(blocks * threads);
+    whole_cluster = &all, cluster.clear();
+    for (int rank = 0; rank < blocks; rank++) cluster.push_back(std::make_unique<Block>(threads));
+    std::vector<std::jthread> running;
+    for (int i = 0; i < blocks * threads; i++)
+        running.emplace_back([=, rank = i / threads] {
+            block = cluster[rank].get(), threadIdx.x = i % threads;
+            blockIdx = {first.x + rank % size.x, first.y + rank / size.x % size.y, first.z + rank / (size.x * size.y)};
+            body();
+        });
+}
+extern "C" void launch(void* kernel, const Index* grid, const Index* size, int threads, const TensorMap* maps, half* c,
+                       int m, int n, int k) {
     alarm(120);  // a deadlock ends the process
-    gridDim.x = blocks;
-    for (int first = 0; first < blocks; first += together) {
-        std::barrier<> all(together * threads);
-        std::unique_ptr<Block> owned[] = {std::make_unique<Block>(threads), std::make_unique<Block>(threads)};
-        whole_cluster = &all, cluster[0] = owned[0].get(), cluster[1] = owned[1].get();
-        std::vector<std::jthread> running;
-        for (int i = 0; i < together * threads; i++)
-            running.emplace_back([=] {
-                block = cluster[i / threads], blockIdx.x = first + i / threads, threadIdx.x = i % threads;
-                kernel(maps[0], maps[1], maps[2], m, n, k);
+    gridDim = *grid;
+    if (grid->x % size->x || grid->y % size->y || grid->z != size->z) abort();
+    for (int y = 0; y < grid->y; y += size->y)
+        for (int x = 0; x < grid->x; x += size->x)
+            run_cluster({x, y, 0}, *size, threads, [=] {
+                if (c) ((PlannedKernel*)kernel)(maps[0], maps[1], maps[2], c, m, n, k);
+                else ((Kernel*)kernel)(maps[0], maps[1], maps[2], m, n, k);
             });
-    }
     alarm(0);
 }

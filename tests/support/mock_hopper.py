@@ -3,43 +3,68 @@
 import ctypes
 import re
 import subprocess
+import tempfile
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
-from tcwork.kinds.gemm.experiment import rung_source
+from tcwork.kinds.gemm import experiment
 
 _MAP_WORDS = 5  # of the mock's TensorMap
 
 
-def build(rung, folder):
-    source = rung_source(rung)
-    own = source[re.search(r"#define gemm |// One thread asks", source).start() :]
-    own = re.sub(r"extern __shared__ .* tiles\[\]", "half* tiles = block->shared", own).replace("__shared__", "static")
+def program(source, *_):
+    """In place of cuda.core's Program. Its "cubin" is the source."""
+    return SimpleNamespace(compile=lambda _: SimpleNamespace(code=source.encode()))
+
+
+@cache
+def build(source):
+    for header in Path(experiment.__file__).parent.glob("rungs/*.cuh"):
+        source = source.replace(header.read_text(encoding="utf-8"), "")
+    source = re.sub(r"extern __shared__ .* tiles\[\]", "half* tiles = block->shared", source)
     header = Path(__file__).with_suffix(".h")
     command = ["g++", "-std=c++20", "-O1", "-march=native", "-shared", "-fPIC", "-include", header, "-xc++", "-"]
-    subprocess.run([*command, "-o", folder / f"{rung}.so"], input=own, text=True, check=True)
-    return ctypes.CDLL(folder / f"{rung}.so")
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "rung.so")
+        subprocess.run([*command, "-o", library], input=source.replace("__shared__", "static"), text=True, check=True)
+        return ctypes.CDLL(library)
 
 
-def mock_cupy(library, launched):
+def mock_cupy(launched):
     """`launched` gets the name of each kernel that runs."""
 
-    def get_function(name):
+    def load(path):
+        library = build(Path(path).read_text(encoding="utf-8"))
+        return SimpleNamespace(
+            get_function=lambda name: get_function(library, name),
+            get_global=lambda name: (ctypes.c_int * 4).in_dll(library, name),
+        )
+
+    def get_function(library, name):
         def kernel(grid, block, arguments, shared_mem):
-            assert shared_mem <= kernel.max_dynamic_shared_size_bytes <= 226 * 1024  # the barriers take 1 KB
+            assert shared_mem <= kernel.max_dynamic_shared_size_bytes <= 227 * 1024
             launched.append(name)
             maps = np.array([encoded.view(np.uint64)[:_MAP_WORDS] for encoded in arguments[:3]])
-            together = 2 if name.endswith("x2") else 1
-            library.launch(getattr(library, name), *grid, together, *block, maps.ctypes, *map(int, arguments[3:]))
+            cluster = re.search(r"_(\d)x(\d)x(\d)", name)
+            grid, cluster = np.int32([*grid, 1, 1]), np.int32(cluster.groups() if cluster else (1, 1, 1))
+            c = ctypes.c_void_p(int(arguments[3]) if len(arguments) == 7 else None)
+            sizes = map(int, arguments[-3:])
+            library.launch(getattr(library, name), grid.ctypes, cluster.ctypes, *block, maps.ctypes, c, *sizes)
 
         return kernel
 
-    module = SimpleNamespace(
-        get_function=get_function, get_global=lambda name: (ctypes.c_int * 4).in_dll(library, name)
-    )
-    return SimpleNamespace(RawModule=lambda path: module, ndarray=np.ndarray)
+    empty_kernel = SimpleNamespace(kernel=SimpleNamespace(ptr=0))
+    return SimpleNamespace(RawModule=load, RawKernel=lambda *_: empty_kernel, ndarray=np.ndarray)
+
+
+def occupancy(multiprocessors):
+    """In place of cuOccupancyMaxActiveClusters, on a GPU with one GPC."""
+    from cuda.bindings import driver
+
+    return lambda _, launch: (driver.CUresult.CUDA_SUCCESS, multiprocessors // launch.gridDimX)
 
 
 def encode_tensor_map(_dtype, _rank, address, sizes, strides, box, *_):

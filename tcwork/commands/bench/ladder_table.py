@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
 from tcwork.kinds.gemm.experiment import BEST, OUR_RUNGS
-from tcwork.kinds.gemm.program import RACE_AT_OTHER_SHAPES, RACES
+from tcwork.kinds.gemm.races import RACES, RACES_OF_BEST
 from tcwork.model.errors import TcworkError
 from tcwork.model.probe import ProbeResult
 from tcwork.sources.choice import current_source
@@ -51,21 +51,22 @@ def ladder_table(source: Live | Replay) -> str:
 
 def other_shapes_table(source: Live | Replay) -> str:
     """The best rung's speed as a share of cuBLAS's, at shapes that it was not tuned on."""
-    with progress_line("Timing the best rung at other shapes") as progress:
-        reading = source.probe(RACE_AT_OTHER_SHAPES, progress)
-    shares = {shape.replace("x", "×"): pair[1] / pair[0] for shape, pair in reading.values.items() if pair}
-    lowest, highest = min(shares, key=shares.__getitem__), max(shares, key=shares.__getitem__)
-    rows = [
-        ["Random shapes", "Geometric mean", "Below 90%", "Lowest", "Highest"],
-        ["--:", "--:", "--:", "---", "---"],
-        [
-            str(len(shares)),
-            f"{geometric_mean(shares.values()):.1%}",
-            str(sum(share < 0.9 for share in shares.values())),
-            *(f"{shares[shape]:.0%}, at {shape}" for shape in (lowest, highest)),
-        ],
-    ]
-    return _markdown(rows, reading)
+    rows = [["Shapes", "Geometric mean", "Below 90%", "Below 80%", "Lowest", "Highest"], ["---", *["--:"] * 3, *["---"] * 2]]
+    readings = []
+    for title, probe in RACES_OF_BEST.items():
+        with progress_line(f"Timing the best rung at {title}") as progress:
+            readings.append(source.probe(probe, progress))
+        shares = {shape.replace("x", "×"): pair[1] / pair[0] for shape, pair in readings[-1].values.items() if pair}
+        extremes = (pick(shares, key=shares.__getitem__) for pick in (min, max))
+        rows.append(
+            [
+                f"{len(shares)} {title}",
+                f"{geometric_mean(shares.values()):.1%}",
+                *(str(sum(share < bound for share in shares.values())) for bound in (0.9, 0.8)),
+                *(f"{shares[shape]:.0%}, at {shape}" for shape in extremes),
+            ]
+        )
+    return _markdown(rows, *readings)
 
 
 def markdown_row(cells: Sequence[str]) -> str:

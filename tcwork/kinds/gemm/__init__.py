@@ -2,7 +2,8 @@
 
 from tcwork.kinds.gemm import experiment, rules
 from tcwork.kinds.gemm.experiment import Gemm, rung_code
-from tcwork.kinds.gemm.program import RACE_AT_OTHER_SHAPES, RACES, gemm_program
+from tcwork.kinds.gemm.program import gemm_program
+from tcwork.kinds.gemm.races import RACES, RACES_OF_BEST
 from tcwork.kinds.kind import Kind
 
 KIND = Kind(
@@ -12,7 +13,7 @@ KIND = Kind(
     main_menus=("rung",),
     small_run=Gemm(rung="padded", m=256, n=384, k=128),
     more_to_record=experiment.benchmark_runs,
-    probes=[*RACES.values(), RACE_AT_OTHER_SHAPES],
+    probes=[*RACES.values(), *RACES_OF_BEST.values()],
     program=gemm_program,
     own_code=rung_code,
     is_profiled=True,

@@ -13,31 +13,9 @@ from tcwork.model.files import read_source
 from tcwork.model.measurement import Device
 from tcwork.model.memory import matmul_memory
 
-TILES = ((128, 256), (128, 192), (64, 192), (128, 128), (64, 128), (64, 64))  # as in the rungs; the first wins a tie
 LINE = 64  # fp16 elements in the 128 bytes that the TMA fetches at once
 _ANY_SHAPE = (1, 8, 8)  # the TMA needs only rows that are a multiple of 16 bytes
 _FOLDER = Path(__file__).with_name("rungs")
-
-
-def cycles_for_each_step(tile: tuple[int, int], m: int, n: int, multiprocessors: int, blocks: int = 1) -> int:
-    """Estimates the busiest SM's cycles for a step of 64 along K. Smaller tiles spread better, but reuse less."""
-    bm, bn = tile
-    tiles = -(-m // (blocks * bm)) * blocks * -(-n // bn)  # the blocks of a cluster lie one above the other
-    rounds = -(-tiles // multiprocessors)
-    math_cycles = bm * bn * 64 // 2048  # an SM does 2,048 multiply-adds in a cycle
-    load_cycles = (bm + bn) * 64 * 2 // 48  # and keeps up with 128 x 256 tiles, which takes 48 bytes in a cycle
-    return rounds * max(math_cycles, load_cycles)
-
-
-def chosen_tile(m: int, n: int, multiprocessors: int) -> tuple[int, int]:
-    return min(TILES, key=lambda tile: cycles_for_each_step(tile, m, n, multiprocessors))
-
-
-def is_slowed_by_zeros(m: int, n: int, k: int, multiprocessors: int) -> bool:
-    """Whether the rows past the edges, which the TMA fills with zeros, take longer than the rest. Fitted on an H200."""
-    bm, bn = tile = chosen_tile(m, n, multiprocessors)
-    zero_rows = -m % bm * -(-n // bn) + -n % bn * -(-m // bm)
-    return bm == 64 and k >= 1024 and zero_rows >= 3 * cycles_for_each_step(tile, m, n, multiprocessors)
 
 
 class Rung(NamedTuple):
@@ -46,9 +24,6 @@ class Rung(NamedTuple):
     multiples: tuple[int, int, int]  # M, N and K are padded to these
     least_sm: int = 70
     builds_on: str | None = None  # where that is not the rung below
-    has_many_tiles: bool = False
-    pairs_blocks: bool = False  # whether it launches clusters of two blocks where K makes the loads slow
-    has_plan: bool = False  # whether it is compiled for each shape, with the planner's tile and cluster
 
     def runs_on(self, capability: tuple[int, int]) -> bool:
         # Only Hopper has wgmma: Blackwell replaces it with another instruction.
@@ -60,7 +35,8 @@ class Rung(NamedTuple):
         return "sm_90a" if self.family == "wgmma" else None
 
     @property
-    def handles_edges(self) -> bool:
+    def has_plan(self) -> bool:
+        """Whether it is any-shape.cu, compiled with the tile and the cluster that the planner chooses for a shape."""
         return self.multiples == _ANY_SHAPE
 
     @property
@@ -83,26 +59,22 @@ RUNGS = {
     "async-store": Rung("Asynchronous stores", "wgmma", (128, 256, 64), 90),
     "cluster": Rung("Clusters that share their loads", "wgmma", (256, 256, 64), 90),
     "edges": Rung("The TMA handles the edges", "wgmma", _ANY_SHAPE, 90, builds_on="async-store"),
-    "tiles": Rung("A tile chosen for the shape", "wgmma", _ANY_SHAPE, 90, has_many_tiles=True),
-    "uniform": Rung("A main loop in uniform registers", "wgmma", _ANY_SHAPE, 90, has_many_tiles=True),
-    "paired": Rung(
-        "Clusters where the loads are slow", "wgmma", _ANY_SHAPE, 90, has_many_tiles=True, pairs_blocks=True
-    ),
-    "inside": Rung("No loads past the edges", "wgmma", _ANY_SHAPE, 90, has_many_tiles=True, pairs_blocks=True),
-    "split": Rung("K divided among the blocks of a cluster", "wgmma", _ANY_SHAPE, 90, has_plan=True),
+    "tiles": Rung("A tile chosen for the shape", "wgmma", _ANY_SHAPE, 90),
+    "uniform": Rung("A main loop in uniform registers", "wgmma", _ANY_SHAPE, 90),
+    "paired": Rung("Clusters where the loads are slow", "wgmma", _ANY_SHAPE, 90),
+    "inside": Rung("No loads past the edges", "wgmma", _ANY_SHAPE, 90),
+    "split": Rung("K divided among the blocks of a cluster", "wgmma", _ANY_SHAPE, 90),
     "cublas": Rung("cuBLAS, through PyTorch", "cublas", (1, 1, 1), 0),
 }
 # Each family's fastest rung with a fixed tile. The family's name is an alias for it.
 BEST = {"wmma": "pipelined", "mma": "swizzled", "wgmma": "async-store"}
-_UNRECORDED = ("split",)  # it runs live, and is in no menu or lesson
-LADDER = [rung for rung in RUNGS if rung not in _UNRECORDED]
-OUR_RUNGS = [rung for rung in LADDER if rung != "cublas"]
+OUR_RUNGS = [rung for rung in RUNGS if rung != "cublas"]
 _SIZES = (256, 1024, 4096, 4097, 8192)
 _ALIASES = {rung: family for family, rung in BEST.items()} | {BEST["mma"]: "mma mma.sync"}
 
 
 def best_rung(capability: tuple[int, int]) -> str:
-    fastest_first = "inside", "swizzled", "padded", "plain"
+    fastest_first = "split", "swizzled", "padded", "plain"
     return next((name for name in fastest_first if RUNGS[name].runs_on(capability)), "cublas")
 
 
@@ -117,7 +89,7 @@ class Gemm(SingleMatmul):
         "Rung",
         "best names the fastest for the GPU; wmma, mma and wgmma name each family's fastest with a fixed tile",
         dict.fromkeys([*RUNGS, "best"], "") | _ALIASES,
-        unlisted=("best", *_UNRECORDED),
+        unlisted=("best",),
     )
     m: int = size(4096, "M", "Rows of A", steps=_SIZES, most=16 * MOST_BLOCKS)
     n: int = size(4096, "N", "Columns of B", steps=_SIZES)
@@ -137,7 +109,7 @@ class Gemm(SingleMatmul):
         """M, N and K, rounded up to the multiples that the rung needs."""
         rung = RUNGS[BEST["wgmma"] if self.rung == "best" else self.rung]  # until a run says which GPU it is for
         m, n, k = map(round_up, (self.m, self.n, self.k), rung.multiples)
-        if rung.handles_edges and k != self.k:  # a copy is needed anyway, so it may as well have fast rows
+        if rung.has_plan and k != self.k:  # a copy is needed anyway, so it may as well have fast rows
             k = round_up(k, LINE)
         return m, n, k
 
@@ -152,7 +124,13 @@ class Gemm(SingleMatmul):
 
 def rung_text(rung: str) -> str:
     """The rung's own source file, without the headers that rungs share."""
-    return read_source(_FOLDER / f"{rung}.cu")
+    return read_source(_FOLDER / ("any-shape.cu" if RUNGS[rung].has_plan else f"{rung}.cu"))
+
+
+def ideas_of(rung: str) -> tuple[str, ...]:
+    """The rungs that share any-shape.cu, up to this one. Each keeps the ideas of those before it."""
+    sharing = tuple(name for name in RUNGS if RUNGS[name].has_plan)
+    return sharing[: sharing.index(rung) + 1]
 
 
 def rung_kernel(rung: str) -> str:
@@ -161,18 +139,15 @@ def rung_kernel(rung: str) -> str:
 
 def rung_source(rung: str) -> str:
     """The rung's whole source, with a kernel name for profilers, and its launch geometry for the host to read."""
-    family, least_sm = RUNGS[rung].family, RUNGS[rung].least_sm
-    has_many_tiles, has_plan = RUNGS[rung].has_many_tiles, RUNGS[rung].has_plan
+    family, has_plan = RUNGS[rung].family, RUNGS[rung].has_plan
     headers = {
         "wmma": family == "wmma",
-        "ampere": least_sm == 80,
+        "ampere": RUNGS[rung].least_sm == 80,
         "hopper": family == "wgmma",
-        "narrower": has_many_tiles,
-        "lean": has_plan or (has_many_tiles and rung != "tiles"),
         "any-shape": has_plan,
     }
     parts = [read_source(_FOLDER / f"{name}.cuh") for name, is_needed in headers.items() if is_needed]
-    if has_many_tiles or has_plan:  # each tile has its own name and geometry
+    if has_plan:  # which gives it both
         return "\n".join([*parts, rung_text(rung)])
     geometry = "__device__ int geometry[] = {BM, BN, THREADS, SHARED_BYTES};\n"
     return "\n".join([*parts, f"#define gemm {rung_kernel(rung)}\n", rung_text(rung), geometry])
@@ -182,7 +157,7 @@ def rung_code(gemm: Gemm) -> OwnCode | None:
     if gemm.rung == "cublas":
         return None
     rung = RUNGS[gemm.rung]
-    return OwnCode(rung_source(gemm.rung), rung.arch, has_many_tiles=rung.has_many_tiles, needs_macros=rung.has_plan)
+    return OwnCode(rung_source(gemm.rung), rung.arch, needs_macros=rung.has_plan)
 
 
 PRESETS = (
@@ -190,7 +165,7 @@ PRESETS = (
     Preset("The best WMMA rung", Gemm(rung="wmma"), "tensor-cores"),
     Preset("Healthy: the best wgmma rung", Gemm(rung="wgmma"), "tensor-cores"),
     Preset("The same, at sizes that it pads", Gemm(rung="wgmma", m=3000, n=5000, k=1000), "tensor-cores"),
-    Preset("Healthy: the last rung, at those sizes", Gemm(rung="inside", m=3000, n=5000, k=1000), "tensor-cores"),
+    Preset("Healthy: the last rung, at those sizes", Gemm(rung="split", m=3000, n=5000, k=1000), "tensor-cores"),
     Preset("Tiles that are mostly zeros", Gemm(rung="paired", m=16), "tensor-cores"),
     Preset("Healthy: cuBLAS", Gemm(), "tensor-cores"),
 )
@@ -206,5 +181,5 @@ BENCH_SHAPES = (
 
 def benchmark_runs() -> Iterator[Gemm]:
     for m, n, k in BENCH_SHAPES:
-        for rung in LADDER:
+        for rung in RUNGS:
             yield Gemm(rung=rung, m=m, n=n, k=k)

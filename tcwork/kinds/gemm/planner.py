@@ -1,11 +1,11 @@
-"""Chooses the tile and the cluster of the rung `split` for a shape. The standalone program holds a copy of this."""
+"""Chooses the tile and the cluster of any-shape.cu for a shape. The standalone program holds a copy of this."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import product
 from math import ceil
 from typing import NamedTuple
 
-TILES = [*product([64, 128], range(16, 257, 16)), *product([192], range(64, 161, 32))]  # wider ones would spill
+TILES = [*product([64, 128], range(16, 257, 16)), *product([192], range(64, 161, 16))]  # wider ones would spill
 SHARING = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4)]
 CLUSTER_SIZES = (1, 2, 3, 4, 6, 8)
 
@@ -13,31 +13,37 @@ CLUSTER_SIZES = (1, 2, 3, 4, 6, 8)
 class Plan(NamedTuple):
     bm: int  # the rows and columns of a block's tile
     bn: int
-    down: int  # blocks of a cluster that share their loads of B
-    across: int  # that share their loads of A
-    splits: int  # that divide K
+    down: int = 1  # blocks of a cluster that share their loads of B
+    across: int = 1  # that share their loads of A
+    splits: int = 1  # that divide K
+    swapped: bool = False  # whether A and B change places: a tile's rows come in 64s, but its columns in 16s
 
     @property
     def blocks(self) -> int:
         return self.down * self.across * self.splits
 
+    def seen(self, m: int, n: int) -> tuple[int, int]:
+        """M and N, as the kernel sees them."""
+        return (n, m) if self.swapped else (m, n)
+
     def tiles(self, m: int, n: int) -> tuple[int, int]:
         """The rows and columns of the clusters' tiles."""
+        m, n = self.seen(m, n)
         return ceil(m / (self.down * self.bm)), ceil(n / (self.across * self.bn))
 
-    def rounds(self, m: int, n: int, clusters_at_once: dict[int, int]) -> int:
+    def rounds(self, m: int, n: int, at_once: dict[int, int]) -> int:
         rows, columns = self.tiles(m, n)
-        return ceil(rows * columns / clusters_at_once[self.blocks])
+        return ceil(rows * columns / at_once[self.blocks])
 
 
-def estimated_cycles(plan: Plan, m: int, n: int, k: int, clusters_at_once: dict[int, int]) -> float:
+def estimated_cycles(plan: Plan, m: int, n: int, k: int, at_once: dict[int, int]) -> float:
     """An estimate that serves only to rank plans. Its constants are fitted on an H100, with L2 cleared."""
-    (rows, columns), a_rows = plan.tiles(m, n), min(plan.bm, m)
+    (rows, columns), a_rows = plan.tiles(m, n), min(plan.bm, plan.seen(m, n)[0])
     steps, is_straddling = ceil(ceil(k / 64) / plan.splits), k % 64 > 0
 
     # In a cycle, an SM does 2,048 multiply-adds, and takes in a little over half a row of 128 bytes.
     step = max(plan.bm * plan.bn * 64 / 2048 + 30, 1.75 * (a_rows + plan.bn))
-    busiest_sm = plan.rounds(m, n, clusters_at_once) * steps * step
+    busiest_sm = plan.rounds(m, n, at_once) * steps * step
 
     # L2 serves about 50 rows in a cycle, and fewer if they straddle two lines. A shared row counts once.
     loaded_rows = 0.9 * a_rows / plan.across + plan.bn / plan.down
@@ -48,26 +54,31 @@ def estimated_cycles(plan: Plan, m: int, n: int, k: int, clusters_at_once: dict[
     memory = 2 * (m + n) * k / 1600  # bytes in a cycle
     # The three overlap, but not perfectly: the longest counts in full, and the others a little.
     main_loop: float = (busiest_sm**3 + l2**3 + memory**3) ** (1 / 3)
-    storing = a_rows * plan.bn / 11 if plan.splits == 1 else 310 + a_rows * plan.bn / 4.5
+    storing = plan.rounds(m, n, at_once) ** 0.5 * a_rows * plan.bn / 11 if plan.splits == 1 else 310 + a_rows * plan.bn / 4.5
     return main_loop + storing + (260 if plan.down * plan.across > 1 else 0)
 
 
-def possible_plans(m: int, n: int, k: int, clusters_at_once: dict[int, int]) -> Iterator[Plan]:
-    """The plans that the kernel can run, less those that leave a warpgroup or a block with nothing to do."""
-    for tile, sharing, splits in product(TILES, SHARING, CLUSTER_SIZES):
-        plan = Plan(*tile, *sharing, splits)
-        if not clusters_at_once.get(plan.blocks):
+def possible_plans(m: int, n: int, k: int, at_once: dict[int, int], ideas: Container[str]) -> Iterator[Plan]:
+    """The plans that a rung with these ideas can run, less those that leave a block with nothing to do."""
+    sharings = SHARING if "paired" in ideas else [(1, 1)]
+    splittings = list(product(CLUSTER_SIZES, [False, True])) if "split" in ideas else [(1, False)]
+    for tile, sharing, splitting in product(TILES, sharings, splittings):
+        plan = Plan(*tile, *sharing, *splitting)
+        if not at_once.get(plan.blocks):
             continue
+        rows, columns = plan.seen(m, n)
         has_whole_swizzles = plan.bn % (8 * plan.down) == 0  # each block loads whole groups of 8 rows
-        can_store = plan.bn >= 64 or splits > 1
-        can_persist = splits == 1 and plan.blocks <= 4  # larger clusters would keep many SMs idle
+        can_store = plan.bn >= 64 or plan.splits > 1 or plan.swapped
+        can_persist = plan.splits == 1 and plan.blocks <= 4  # larger clusters would keep many SMs idle
         rows_needed = max(plan.bm - 64, plan.bm - plan.bm // plan.across, plan.bm * (plan.down - 1))
-        has_work = m > rows_needed and n > plan.bn * (plan.across - 1) and k > 64 * (splits - 1)
-        if has_whole_swizzles and can_store and has_work and (can_persist or plan.rounds(m, n, clusters_at_once) == 1):
+        columns_needed = max(plan.bn - plan.bn // plan.down, plan.bn * (plan.across - 1))
+        has_work = rows > rows_needed and columns > columns_needed and k > 64 * (plan.splits - 1)
+        if has_whole_swizzles and can_store and has_work and (can_persist or plan.rounds(m, n, at_once) == 1):
             yield plan
 
 
-def best_plan(m: int, n: int, k: int, clusters_at_once: dict[int, int]) -> Plan:
-    """The plan with the fewest cycles. `clusters_at_once` says how many clusters of each size the GPU holds."""
-    plans = possible_plans(m, n, k, clusters_at_once)
-    return min(plans, key=lambda plan: estimated_cycles(plan, m, n, k, clusters_at_once))
+def best_plan(m: int, n: int, k: int, at_once: dict[int, int], ideas: Container[str]) -> Plan:
+    """The plan with the fewest cycles. `at_once` says how many clusters of each size the GPU holds."""
+    if "tiles" not in ideas:
+        return Plan(128, 256)
+    return min(possible_plans(m, n, k, at_once, ideas), key=lambda plan: estimated_cycles(plan, m, n, k, at_once))

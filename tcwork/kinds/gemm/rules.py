@@ -5,7 +5,7 @@ from __future__ import annotations
 from tcwork.diagnosis.failure_mode import change
 from tcwork.diagnosis.observation import Fact, Observation
 from tcwork.diagnosis.rules import Diagnosis, failure_mode
-from tcwork.kinds.gemm.experiment import LINE, RUNGS, Gemm, best_rung, chosen_tile, is_slowed_by_zeros
+from tcwork.kinds.gemm.experiment import LINE, RUNGS, Gemm, best_rung
 from tcwork.kinds.matmul.observation import MatmulObservation
 from tcwork.kinds.matmul.scaling_rules import to_16_bits
 from tcwork.kinds.matmul.shape_rules import library_skips_small_work, too_small, unaligned_size

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import prod
+
 import torch
 
 from tcwork.cuda import checker
@@ -26,7 +28,10 @@ def prepare(gemm: Gemm, _journal: Journal) -> Job:
             "registers": kernel.num_regs,
             "shared_bytes": kernel.shared_size_bytes + variables["shared_bytes"],
             "threads": variables["threads"],
+            "blocks": prod(variables["grid"]),
         }
+        if rung.has_plan:
+            resources |= {name: int(value) for name, value in variables["plan"]._asdict().items()}
     return Job(
         variables["call"],
         lambda: checker.matmul_blocks(variables["a"], variables["b"].T),

@@ -1,4 +1,17 @@
-// Instructions for a tile of any width BN, and for clusters of any shape.
+// Instructions for any-shape.cu: for a tile of any width BN, and for clusters of any shape.
+
+// The shuffle shows the compiler that a whole warp agrees.
+__device__ int warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// True in one lane of a warp. Unlike after a test of threadIdx, the compiler then knows that it is only one.
+__device__ bool is_elected() {
+    int answer;
+    asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.b32 %0, 1, 0, p; }" : "=r"(answer));
+    return answer;
+}
+
+// Fetches a tensor map before the TMA first needs it.
+__device__ void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // A wgmma names only the first BN / 2 of a thread's 128 sums, and the compiler drops the rest.
 #define SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -48,6 +61,20 @@ __device__ float4 read_from_block(const float* place, int block) {
     return four;
 }
 
+// As store_matrices, but each lane points at what was a column.
+__device__ void store_matrices_transposed(half* row, const float* sums) {
+    half2 pairs[4];
+    for (int i = 0; i < 4; i++) pairs[i] = __floats2half2_rn(sums[2 * i], sums[2 * i + 1]);
+    const unsigned* bits = (const unsigned*)pairs;
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(shared_address(row)), "r"(bits[0]), "r"(bits[1]), "r"(bits[2]), "r"(bits[3]) : "memory");
+}
+
+__device__ void store_as_halves(half* to, float4 four) {
+    half2 pairs[] = {__floats2half2_rn(four.x, four.y), __floats2half2_rn(four.z, four.w)};
+    *(uint2*)to = *(uint2*)pairs;
+}
+
 template <int COUNT>
 __device__ void set_up_all(Barrier* barriers, int arrivals) {
 #pragma unroll
@@ -55,6 +82,12 @@ __device__ void set_up_all(Barrier* barriers, int arrivals) {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barriers + i)), "r"(arrivals));
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
+
+template <int THREADS>
+__device__ void sync_consumers() { asm volatile("bar.sync 8, %0;" ::"n"(THREADS) : "memory"); }
+
+// Like sync_cluster, but without waiting for this thread's writes to global memory.
+__device__ void meet_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
 // Like sync_cluster, but it orders only shared memory, which saves half a microsecond.
 __device__ void sync_shared_in_cluster() {
