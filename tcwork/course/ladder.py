@@ -1,14 +1,20 @@
-"""The views of the ladder in lessons 09 and 09b: what each rung changes, what it gains, and why."""
+"""The views of the ladder in lessons 09, 09b and 09d: what each rung changes, what it gains, and why."""
 
 from __future__ import annotations
 
 import difflib
+import inspect
+from collections.abc import Sequence
+from math import ceil
+from textwrap import dedent
 
 import plotly.graph_objects as go
 
 from tcwork.course import predict
+from tcwork.course.pictures.canvas import BLANK, GREEN, Canvas, Paint
 from tcwork.course.pictures.charts import chart
-from tcwork.kinds.gemm.experiment import RUNGS, Gemm, rung_text
+from tcwork.kinds.gemm.experiment import OUR_RUNGS, RUNGS, Gemm, rung_text
+from tcwork.kinds.gemm.planner import Plan, estimated_cycles
 from tcwork.model import gpus
 from tcwork.model.errors import BadInput
 from tcwork.results.comparison import Comparison, compare
@@ -26,19 +32,20 @@ _FAMILIES = {
     "cublas": ("cuBLAS", "#999999"),
 }
 _REWRITTEN = 0.4  # with less than this in common, the whole source reads better than a difference
+_EXCERPTS = {  # for each rung of any-shape.cu, a piece of code that the paragraphs with its idea hold
+    "edges": "unsigned steps =",
+    "tiles": "int FITTING =",
+    "uniform": "(!UNIFORM)",
+    "paired": "load_tile_for(",
+    "inside": "INSIDE ?",
+    "split": "void add_partial_sums(",
+}
 
 
 def step(rung: str, m: int = 4096, n: int = 4096, k: int = 4096) -> predict.Prediction:
     """Shows what this rung changes in the source, and asks what that gains."""
     below, here = _pair(Gemm(rung=rung, m=m, n=n, k=k))
-    old, new = (rung_text(gemm.rung).splitlines() for gemm in (below, here))
-    if difflib.SequenceMatcher(None, old, new).ratio() < _REWRITTEN:
-        html = listing(f"{here.rung}.cu, rewritten from scratch", "\n".join(new), "cuda", "tcw-whole")
-    else:
-        lines = list(difflib.unified_diff(old, new, n=1, lineterm=""))[3:]
-        changes = "\n".join("  ⋮" if line.startswith("@@") else line for line in lines)
-        html = listing(f"From {below.rung}.cu to {here.rung}.cu", changes, "diff", "tcw-whole")
-    show_html(html, f"<the source of {here.rung}>", "code")
+    show_html(_changes(below.rung, here.rung), f"<the source of {here.rung}>", "code")
     at = "" if here == Gemm(rung=rung) else f" at {m} × {n} × {k}"
     return predict.gain(f"How does `{here.rung}` compare with `{below.rung}`{at}?", here, below)
 
@@ -49,9 +56,32 @@ def evidence(rung: str, m: int = 4096, n: int = 4096, k: int = 4096) -> None:
     show_comparison(compare({gemm.rung: gemm for gemm in pair}), tabulate=_evidence_table)
 
 
-def overview(m: int = 4096, n: int = 4096, k: int = 4096) -> None:
-    """Shows every rung's rate, against cuBLAS and the GPU's published peak."""
-    show_comparison(compare({rung: Gemm(rung=rung, m=m, n=n, k=k) for rung in RUNGS}), _rates, None)
+def overview(m: int = 4096, n: int = 4096, k: int = 4096, *, up_to: str = "split") -> None:
+    """Shows each rung's rate, against cuBLAS and the GPU's published peak."""
+    rungs = [*OUR_RUNGS[: OUR_RUNGS.index(_pair(Gemm(rung=up_to))[1].rung) + 1], "cublas"]
+    show_comparison(compare({rung: Gemm(rung=rung, m=m, n=n, k=k) for rung in rungs}), _rates, None)
+
+
+def busy_sms(rungs: Sequence[str], m: int, n: int, k: int) -> None:
+    """Draws which SMs have work under each of these rungs, from `edges` on, and how much."""
+    show_comparison(compare({rung: Gemm(rung=rung, m=m, n=n, k=k) for rung in rungs}), _work_of_each_sm, None)
+
+
+def planner() -> None:
+    """Shows the model by which the rungs from `tiles` on choose their tile and their cluster."""
+    show_html(listing("planner.py", inspect.getsource(estimated_cycles), "python", "tcw-whole"), "<the planner>", "code")
+
+
+def _changes(below: str, rung: str) -> Block:
+    if RUNGS[rung].has_plan:
+        paragraphs = [each for each in rung_text(rung).split("\n\n") if _EXCERPTS[rung] in each]
+        return listing("From any-shape.cu", dedent("\n\n".join(paragraphs)), "cuda", "tcw-whole")
+    old, new = (rung_text(name).splitlines() for name in (below, rung))
+    if difflib.SequenceMatcher(None, old, new).ratio() < _REWRITTEN:
+        return listing(f"{rung}.cu, rewritten from scratch", "\n".join(new), "cuda", "tcw-whole")
+    lines = list(difflib.unified_diff(old, new, n=1, lineterm=""))[3:]
+    changes = "\n".join("  ⋮" if line.startswith("@@") else line for line in lines)
+    return listing(f"From {below}.cu to {rung}.cu", changes, "diff", "tcw-whole")
 
 
 def _pair(here: Gemm) -> tuple[Gemm, Gemm]:
@@ -112,10 +142,45 @@ def _rates(runs: Comparison) -> go.Figure:
     label = {"y": 0, "text": "The GPU's peak ", "xanchor": "right", "showarrow": False}
     return chart(
         bars,
-        height=500,
+        height=100 + 21 * len(rates),
         left_margin=90,
         xaxis=axis("Rate (TFLOP/s); percentages are of cuBLAS", range=[0, 1.1 * max(peak or 0, *rates.values())]),
         yaxis={"categoryorder": "array", "categoryarray": list(rates), "autorange": "reversed", "ticksuffix": " "},
         shapes=[line | {"x0": peak, "x1": peak}] if peak else [],
         annotations=[label | {"x": peak}] if peak else [],
     )
+
+
+def _launched_plan(result: Result) -> tuple[Plan, list[int]] | None:
+    """The plan that ran, and the multiply-adds of each of its blocks."""
+    launch, gemm = result.measurement.resources or {}, result.experiment
+    if "bm" not in launch or not isinstance(gemm, Gemm):
+        return None
+    plan = Plan(*(launch[name] for name in Plan._fields[:-1]), bool(launch["swapped"]))
+    m, n, k = gemm.padded_sizes
+    (rows, columns), clusters = plan.tiles(m, n), launch["blocks"] // plan.blocks
+    each_tile = plan.bm * plan.bn * ceil(k / 64 / plan.splits)
+    taken = [len(range(cluster, rows * columns, clusters)) for cluster in range(clusters)]
+    return plan, [tiles * each_tile for tiles in taken for _ in range(plan.blocks)]
+
+
+def _work_of_each_sm(runs: Comparison) -> go.Figure:
+    canvas, sms, y = Canvas(), runs[0].device.multiprocessors or 1, 0.0
+    busy, idle = Paint(GREEN, "An SM's share of the math"), Paint(BLANK.fill, "An idle SM")
+    launches = [_launched_plan(result) for result in runs]
+    most = max((max(launch[1]) for launch in launches if launch), default=1)
+    for rung, result, launch in zip(runs.labels, runs, launches, strict=True):
+        said = words.duration(result.gpu_us) if result.gpu_us else words.outcome(result)
+        work = launch[1] if launch else []
+        if launch:
+            plan = launch[0]
+            splits = f", with K split {plan.splits} ways" if plan.splits > 1 else ""
+            said += f". Tiles of {plan.bm} × {plan.bn}{splits}, on {len(work)} of {sms} SMs"
+        canvas.text(0, y + 0.5, f"{rung}: {said}", 13, "right", bold=True)
+        heights = [round(5 * each / most, 2) for each in work]
+        y += 1.2 + max([0.3, *heights])
+        for sm in range(sms if launch else 0):
+            height, paint = (heights[sm], busy) if sm < len(work) else (0.12, idle)
+            canvas.box(sm, round(y - height, 2), 1, height, paint)
+        y += 0.5
+    return canvas.figure((-0.005 * sms, 1.005 * sms), (0, y), int(22 * y))

@@ -10,7 +10,7 @@ import tcwork as tc
 from tcwork.cuda.compiler import compile_cubin, disassemble, matrix_opcodes_in
 from tcwork.kinds import program_for
 from tcwork.kinds.gemm.experiment import BEST, OUR_RUNGS, RUNGS, TILES, best_rung, chosen_tile, rung_code, rung_source
-from tcwork.kinds.gemm.program import RACES
+from tcwork.kinds.gemm.races import RACES
 from tcwork.sources.choice import imposed, live_source, replay_source
 from tcwork.sources.live import Live
 from tests.support.older_gpu import OlderGpu

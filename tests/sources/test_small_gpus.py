@@ -9,7 +9,7 @@ import tcwork as tc
 from tcwork.commands.record import quick_experiments
 from tcwork.course import network, traces
 from tcwork.kinds.gemm.experiment import OUR_RUNGS
-from tcwork.kinds.gemm.program import RACES
+from tcwork.kinds.gemm.races import RACES
 from tcwork.sources.choice import replay_source
 from tcwork.sources.worker.client import RUN_SECONDS
 from tests.support.crowded_gpu import crowded_gpu

@@ -66,10 +66,15 @@ TASKS = {
         [(CODE, "__global__")],
     ],
     "09b": [
-        [("M=4097", "Memcpy DtoD"), ("Rung=inside", HEALTHY)],
+        [("M=4097", "Memcpy DtoD")],
         [("M=4096", HEALTHY), ("K=4097", "direct_copy_kernel"), ("Rung=cublas", "unaligned-size")],
         [("Rung=async-store", "starved-kernel"), ("K=256", HEALTHY)],
         [(CODE, "__global__")],
+    ],
+    "09d": [
+        [("M=256", HEALTHY)],
+        [("Rung=edges", "starved-kernel")],
+        [("Rung=split", HEALTHY), ("M=4096", HEALTHY), ("K=4097", "direct_copy_kernel")],
     ],
     "10": [[("Layout=NHWC", HEALTHY)], [("Layout=NCHW", "nchwToNhwcKernel")]],
     "11": [

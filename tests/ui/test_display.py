@@ -59,10 +59,11 @@ def test_on_colab_a_figure_is_html_in_which_labels_stay_text(monkeypatch, shown)
     assert "<img" not in shown.html
 
 
-def test_the_instructions_of_all_tiles_are_not_said_to_be_those_of_the_kernel_that_ran():
-    one_tile, many_tiles = (words.remarks(tc.run(tc.Gemm(rung=rung)))[0] for rung in ("edges", "paired"))
-    assert one_tile == "The kernel's SASS contains HGMMA.64x256x16.F32."
-    assert many_tiles.startswith("Across all of this rung's tiles, the SASS contains HGMMA")
+def test_the_instructions_shown_are_those_of_the_tile_that_ran():
+    small = tc.run(tc.Gemm("1024x1024x1024", rung="tiles"))
+    width = small.measurement.resources["bn"]
+    assert width < 256
+    assert words.remarks(small)[0] == f"The kernel's SASS contains HGMMA.64x{width}x16.F32."
 
 
 UNSCALED = tc.Matmul(dtype="fp8", b_layout="col_major")

@@ -12,7 +12,7 @@ import tcwork as tc
 from tcwork.course.rehearsal import cells
 from tcwork.kinds import KINDS
 from tcwork.kinds.conv.experiment import INT8, INT8X32
-from tcwork.kinds.gemm.experiment import BENCH_SHAPES, LADDER
+from tcwork.kinds.gemm.experiment import BENCH_SHAPES, RUNGS
 from tcwork.kinds.matmul.experiment import OUTLIERS, SCALED_IN_EACH_CALL
 from tcwork.model.files import shipped_notebooks
 from tcwork.sources.choice import current_source, replay_source
@@ -236,7 +236,7 @@ def test_the_recording_has_every_option_of_every_menu(recorded):
         (tc.Triton(block_k=128, num_stages=4), {"block_k": 64}),
         (SCALED_IN_EACH_CALL, {"quantize": "fused", "n": 1024, "dtype": "bf16"}),
         (OUTLIERS, {"scale_per": "row", "dtype": "fp8"}),
-        (tc.Gemm(rung="wgmma"), {"m": 4097, "rung": "inside"}),
+        (tc.Gemm(rung="wgmma"), {"m": 4097, "rung": "split"}),
     ],
     ids=repr,
 )
@@ -318,7 +318,7 @@ def test_typing_best_shows_the_rung_that_it_stands_for():
     panel = tc.playground("gemm")
     panel._controls.typed.value = "rung=best"
     panel.controls["m"].value = 1024
-    assert (panel.wait().experiment, panel.wait().source) == (tc.Gemm(rung="inside", m=1024), "recorded")
+    assert (panel.wait().experiment, panel.wait().source) == (tc.Gemm(rung="split", m=1024), "recorded")
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
@@ -487,7 +487,7 @@ def test_a_rung_that_must_pad_offers_one_that_need_not_as_a_measured_fix():
     (preset,) = (preset for preset in tc.PRESETS if "sizes that it pads" in preset.title)
     padded = tc.run(preset.experiment)
     fixed = padded.fix().after
-    assert fixed.experiment == preset.experiment.replace(rung="inside")
+    assert fixed.experiment == preset.experiment.replace(rung="split")
     assert fixed.gpu_us < padded.gpu_us
 
 
@@ -502,7 +502,7 @@ def test_applying_fixes_never_goes_in_a_circle(recorded):
 
 @pytest.mark.parametrize("shape", BENCH_SHAPES, ids=str)
 def test_no_rung_is_green_while_it_is_far_from_cublas(shape):
-    runs = {rung: tc.run(tc.Gemm("{}x{}x{}".format(*shape), rung=rung)) for rung in LADDER}
+    runs = {rung: tc.run(tc.Gemm("{}x{}x{}".format(*shape), rung=rung)) for rung in RUNGS}
     for result in runs.values():
         while result.fix().worked:
             result = result.fix().after

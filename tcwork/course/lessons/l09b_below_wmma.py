@@ -9,7 +9,7 @@ from tcwork.course.exercises import Answer, FunctionTask, usual_mistake
 from tcwork.kinds.gemm.experiment import Gemm
 
 TITLE = "Below WMMA, to cuBLAS speed"
-CASES = [Gemm(rung=rung) for rung in ("swizzled", "async-store", "inside", "cublas")]
+CASES = [Gemm(rung=rung) for rung in ("swizzled", "async-store", "cublas")]
 _CHUNKS = range(8)
 _ROWS = range(64)
 

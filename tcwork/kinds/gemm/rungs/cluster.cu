@@ -6,13 +6,15 @@ constexpr int SHARED_BYTES = (STAGES * STAGE + 4 * PIECE) * sizeof(half);
 
 // Down and across a band of tiles, so that the blocks at work share their rows of A and of B in the L2 cache.
 __device__ int2 place(int tile, int rows, int cols) {
-    constexpr int BAND = 2048 / BM;
+    constexpr int BAND = 2048 / BM;  // rows of tiles
+    // The band's first row, its height (the last band may be lower), and the tile's number within it.
     int top = tile / (BAND * cols) * BAND, height = min(BAND, rows - top), within = tile - top * cols;
-    return {within / height, top + within % height};
+    return {within / height, top + within % height};  // the tile's column (x) and row (y)
 }
 
 // In pieces of 64 x 64, through two buffers. The TMA writes the last ones out while the next tile is multiplied.
 __device__ void store_sums(const float (&sums)[128], half* buffers, const TensorMap& c, int row, int col) {
+    // A warp has 16 of the piece's lines. Lanes 0 to 15 point at one chunk of 16 bytes in each, and the rest at the next.
     int group = threadIdx.x / 128, lane = threadIdx.x % 32, line = threadIdx.x % 128 / 32 * 16 + lane % 16;
     bool is_first = threadIdx.x % 128 == 0;
 #pragma unroll
@@ -21,7 +23,7 @@ __device__ void store_sums(const float (&sums)[128], half* buffers, const Tensor
         if (is_first) wait_for_all_stores_but<1>();
         sync_warpgroup(group);
 #pragma unroll
-        for (int j = 0; j < 4; j++)  // swizzled, as the TMA expects
+        for (int j = 0; j < 4; j++)  // 16 columns at a time, swizzled as the TMA expects
             store_matrices(buffer + line * 64 + ((2 * j + lane / 16) ^ line % 8) * 8, sums + 32 * piece + 8 * j);
         show_writes_to_tma();
         sync_warpgroup(group);

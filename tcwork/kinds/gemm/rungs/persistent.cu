@@ -5,12 +5,14 @@ constexpr int SHARED_BYTES = STAGES * STAGE * sizeof(half);
 
 // Down and across a band of tiles, so that the blocks at work share their rows of A and of B in the L2 cache.
 __device__ int2 place(int tile, int rows, int cols) {
-    constexpr int BAND = 2048 / BM;
+    constexpr int BAND = 2048 / BM;  // rows of tiles
+    // The band's first row, its height (the last band may be lower), and the tile's number within it.
     int top = tile / (BAND * cols) * BAND, height = min(BAND, rows - top), within = tile - top * cols;
-    return {within / height, top + within % height};
+    return {within / height, top + within % height};  // the tile's column (x) and row (y)
 }
 
 __device__ void store_sums(const float (&sums)[128], half* c, int n) {
+    // A warp has 16 rows, and 4 lanes share one. In each 8 columns, a lane has two sums there and two 8 rows below.
     c += (threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4) * n + threadIdx.x % 4 * 2;
 #pragma unroll
     for (int j = 0; j < BN / 8; j++) {

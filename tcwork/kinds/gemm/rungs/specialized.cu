@@ -4,6 +4,7 @@ constexpr int STAGES = 4, STAGE = (BM + BN) * BK;
 constexpr int SHARED_BYTES = STAGES * STAGE * sizeof(half);
 
 __device__ void store_sums(const float (&sums)[128], half* c, int n) {
+    // A warp has 16 rows, and 4 lanes share one. In each 8 columns, a lane has two sums there and two 8 rows below.
     c += (threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4) * n + threadIdx.x % 4 * 2;
 #pragma unroll
     for (int j = 0; j < BN / 8; j++) {
