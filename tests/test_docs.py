@@ -104,8 +104,8 @@ def test_the_readmes_figures_are_those_of_the_recording():
 
     titles, _, *rungs = rows(ladder_table)
     share = {row[0].split("`")[1]: row[titles.index("4096³")] for row in rungs if row[0].startswith("`")}
-    count, mean, _, lowest, _ = rows(other_shapes_table)[-1]
+    shapes, mean, _, _, lowest, _ = rows(other_shapes_table)[2]
     section = README.read_text("utf-8").partition("## Performance")[2].partition("##")[0]
     quoted = re.findall(r"[\d.]+%", section)
-    assert quoted == [share["pipelined"], share["swizzled"], share["inside"], mean, lowest.partition(",")[0]]
-    assert f"[{count} random shapes]" in section
+    assert quoted == [share["pipelined"], share["swizzled"], share["split"], mean, lowest.partition(",")[0]]
+    assert f"[{shapes}]" in section

@@ -69,7 +69,9 @@ def busy_sms(rungs: Sequence[str], m: int, n: int, k: int) -> None:
 
 def planner() -> None:
     """Shows the model by which the rungs from `tiles` on choose their tile and their cluster."""
-    show_html(listing("planner.py", inspect.getsource(estimated_cycles), "python", "tcw-whole"), "<the planner>", "code")
+    show_html(
+        listing("planner.py", inspect.getsource(estimated_cycles), "python", "tcw-whole"), "<the planner>", "code"
+    )
 
 
 def _changes(below: str, rung: str) -> Block:

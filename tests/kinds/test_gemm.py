@@ -9,7 +9,7 @@ import pytest
 import tcwork as tc
 from tcwork.cuda.compiler import compile_cubin, disassemble, matrix_opcodes_in
 from tcwork.kinds import program_for
-from tcwork.kinds.gemm.experiment import BEST, OUR_RUNGS, RUNGS, TILES, best_rung, chosen_tile, rung_code, rung_source
+from tcwork.kinds.gemm.experiment import BEST, OUR_RUNGS, RUNGS, best_rung, rung_code, rung_source
 from tcwork.kinds.gemm.races import RACES
 from tcwork.sources.choice import imposed, live_source, replay_source
 from tcwork.sources.live import Live
@@ -20,10 +20,8 @@ TARGETS = [
     (rung, f"sm_{major}{minor}")
     for rung in OUR_RUNGS
     for major, minor in ((7, 5), (8, 6), (9, 0))
-    if RUNGS[rung].runs_on((major, minor))
+    if RUNGS[rung].runs_on((major, minor)) and not RUNGS[rung].has_plan
 ]
-_FACES = [(2040, 2040), (1500, 1500), (500, 3000), (1000, 2040), (1000, 1000), (300, 304)]
-FOR_EACH_TILE = [(m, n, k) for m, n in _FACES for k in (832, 840)]  # alone, and in pairs
 PORTABLE = [rung for rung in OUR_RUNGS if RUNGS[rung].family in ("wmma", "mma")]
 
 
@@ -37,24 +35,11 @@ def sass_of(rung, arch):
 def test_a_rung_compiles_to_its_instructions_and_spills_nothing(rung, arch):
     sass = sass_of(rung, rung_code(tc.Gemm(rung=rung)).arch or arch)
     family, least_sm = RUNGS[rung].family, RUNGS[rung].least_sm
-    widths = len({bn for _, bn in TILES}) if RUNGS[rung].has_many_tiles else 1
-    assert [opcode.split(".")[0] for opcode in matrix_opcodes_in(sass)] == widths * OPCODES[family]
+    assert [opcode.split(".")[0] for opcode in matrix_opcodes_in(sass)] == OPCODES[family]
     assert re.findall(r"\b(?:STL|LDL)\b", sass) == []
     assert ("LDGSTS" in sass, "UTMALDG" in sass) == (least_sm == 80, family == "wgmma")
     # Where the compiler doubts the registers, it waits after every wgmma, and a tenth of the speed goes.
     assert len(re.findall("HGMMA.*gsb0", sass)) * 4 == sass.count("HGMMA")
-
-
-@pytest.mark.compiler
-@pytest.mark.parametrize("rung", ["tiles", "uniform", "paired", "inside"])
-def test_the_rungs_after_tiles_keep_their_descriptors_in_uniform_registers(rung):
-    kernels = [text for text in sass_of(rung, "sm_90a").split(".text.gemm") if "HGMMA" in text]
-    between_products = [text[text.index("HGMMA") : text.rindex("HGMMA")] for text in kernels]
-    assert {"R2UR" not in text for text in between_products} == {rung != "tiles"}
-
-
-def test_the_live_test_reaches_every_tile():
-    assert [chosen_tile(m, n, 132) for m, n in _FACES] == list(TILES)
 
 
 @pytest.mark.compiler
@@ -66,7 +51,7 @@ def test_a_rung_fits_the_shared_memory_of_the_smallest_gpu_that_may_run_it(rung)
 
 def test_a_family_names_its_fastest_recorded_rung_with_a_fixed_tile():
     for family, best in BEST.items():
-        fixed = [name for name in OUR_RUNGS if RUNGS[name].family == family and not RUNGS[name].has_many_tiles]
+        fixed = [name for name in OUR_RUNGS if RUNGS[name].family == family and not RUNGS[name].has_plan]
         times = {rung: tc.run(tc.Gemm(rung=rung)).gpu_us for rung in fixed}
         assert tc.Gemm(rung=family.upper()).rung == best
         assert times[best] <= 1.01 * min(times.values())
@@ -121,7 +106,7 @@ def test_at_every_recorded_shape_best_is_within_5_percent_of_the_fastest_rung(is
 
 
 @pytest.mark.parametrize(
-    ("gpu", "rung"), [("H100", "inside"), ("V100", "padded"), ("A100", "swizzled"), ("RTX 5090", "swizzled")]
+    ("gpu", "rung"), [("H100", "split"), ("V100", "padded"), ("A100", "swizzled"), ("RTX 5090", "swizzled")]
 )
 def test_best_is_a_rung_that_the_gpu_can_run(gpu, rung):
     result = tc.run(tc.Gemm(rung="Best"), gpu=gpu)
@@ -155,7 +140,7 @@ def test_a_rung_is_right_on_awkward_shapes(rung):
         pytest.skip(f"it needs {RUNGS[rung].needs}")
     shapes = [(1, 1, 1), (256, 768, 64), (257, 130, 129), (2304, 4400, 200), (4864, 1280, 448)]
     shapes += [(16, 1000, 1000), (1000, 8, 1000), (1000, 40, 512)]  # smaller than a tile
-    for m, n, k in shapes + (FOR_EACH_TILE if RUNGS[rung].has_many_tiles else []):
+    for m, n, k in shapes:
         measured = worker.measure(tc.Gemm(rung=rung, m=m, n=n, k=k))
         assert measured.correct, (m, n, k, measured.reason, measured.error)
 

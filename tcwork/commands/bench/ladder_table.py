@@ -51,7 +51,10 @@ def ladder_table(source: Live | Replay) -> str:
 
 def other_shapes_table(source: Live | Replay) -> str:
     """The best rung's speed as a share of cuBLAS's, at shapes that it was not tuned on."""
-    rows = [["Shapes", "Geometric mean", "Below 90%", "Below 80%", "Lowest", "Highest"], ["---", *["--:"] * 3, *["---"] * 2]]
+    rows = [
+        ["Shapes", "Geometric mean", "Below 90%", "Below 80%", "Lowest", "Highest"],
+        ["---", *["--:"] * 3, *["---"] * 2],
+    ]
     readings = []
     for title, probe in RACES_OF_BEST.items():
         with progress_line(f"Timing the best rung at {title}") as progress:

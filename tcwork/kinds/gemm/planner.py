@@ -54,7 +54,9 @@ def estimated_cycles(plan: Plan, m: int, n: int, k: int, at_once: dict[int, int]
     memory = 2 * (m + n) * k / 1600  # bytes in a cycle
     # The three overlap, but not perfectly: the longest counts in full, and the others a little.
     main_loop: float = (busiest_sm**3 + l2**3 + memory**3) ** (1 / 3)
-    storing = plan.rounds(m, n, at_once) ** 0.5 * a_rows * plan.bn / 11 if plan.splits == 1 else 310 + a_rows * plan.bn / 4.5
+    storing = (
+        plan.rounds(m, n, at_once) ** 0.5 * a_rows * plan.bn / 11 if plan.splits == 1 else 310 + a_rows * plan.bn / 4.5
+    )
     return main_loop + storing + (260 if plan.down * plan.across > 1 else 0)
 
 

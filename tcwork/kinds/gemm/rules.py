@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from math import ceil
+
 from tcwork.diagnosis.failure_mode import change
 from tcwork.diagnosis.observation import Fact, Observation
 from tcwork.diagnosis.rules import Diagnosis, failure_mode
-from tcwork.kinds.gemm.experiment import LINE, RUNGS, Gemm, best_rung
+from tcwork.kinds.gemm.experiment import LINE, RUNGS, Gemm, best_rung, ideas_of
+from tcwork.kinds.gemm.planner import best_plan
 from tcwork.kinds.matmul.observation import MatmulObservation
 from tcwork.kinds.matmul.scaling_rules import to_16_bits
 from tcwork.kinds.matmul.shape_rules import library_skips_small_work, too_small, unaligned_size
@@ -26,7 +29,8 @@ _BOTTLENECKS = {  # with the nearest rung that is clearly faster for removing it
     "specialized": ("Each block computes one tile, so the next tile's loads wait for a new block.", "async-store"),
     "persistent": ("The Tensor Cores are idle while a tile is stored.", "async-store"),
 }
-_WIDE = ((128, 256), (128, 192))  # tiles whose math hides the bookkeeping
+_WIDE = 128 * 192  # from this area on, a tile's math hides the bookkeeping
+_FEW_ROWS, _LONG_K = 32, 2048
 _TO_CUBLAS = change("cuBLAS chooses its tile for the shape.", is_trade=True, rung="cublas")
 
 
@@ -69,25 +73,33 @@ def starved_kernel(seen: GemmObservation) -> Diagnosis:
 
 def _shape_does_not_suit(seen: GemmObservation) -> Diagnosis:
     rung, best = RUNGS[seen.rung], best_rung(seen.device.capability)
-    to_best = [change(is_trade=True, rung=best)] if RUNGS[best].handles_edges else []
+    to_best = [change(is_trade=True, rung=best)] if RUNGS[best].has_plan else []
     if any(size % multiple for size, multiple in zip((seen.m, seen.n, seen.k), rung.multiples, strict=True)):
         detail = "The matrices are copied into padded buffers on every call."
         if seen.n % 8 or seen.k % 8:
             return f"{detail} cuBLAS makes no copy, but needs N and K in multiples of 8 to be fast.", []
         return detail, [*to_best, change("cuBLAS needs no such copy.", is_trade=True, rung="cublas")]
-    if rung.has_plan:
+    if seen.rung == best and rung.has_plan:
         return None
+    sms, ideas = seen.device.multiprocessors, ideas_of(seen.rung) if rung.has_plan else ()
     tile_m, tile_n, _ = RUNGS[rung.builds_on or seen.rung].multiples
-    multiprocessors = seen.device.multiprocessors
-    if not rung.has_many_tiles and 2 * -(-seen.m // tile_m) * -(-seen.n // tile_n) < multiprocessors:
-        return f"Its {tile_m} × {tile_n} tiles are too few to occupy {multiprocessors} SMs.", [*to_best, _TO_CUBLAS]
-    if seen.rung == "tiles" and multiprocessors and (tile := chosen_tile(seen.m, seen.n, multiprocessors)) not in _WIDE:
-        return "With {} × {} tiles, a step's bookkeeping takes longer than its math.".format(*tile), to_best
-    if rung.handles_edges and not rung.pairs_blocks and seen.k % LINE:
-        return f"K is not a multiple of {LINE}, so rows straddle lines of 128 bytes, and loads limit the rate.", to_best
-    has_zeros = rung.has_many_tiles and seen.rung != best
-    if has_zeros and multiprocessors and is_slowed_by_zeros(seen.m, seen.n, seen.k, multiprocessors):
-        return "Many of its tiles reach past an edge, and the TMA is slow to fill them with zeros.", to_best
+    if "tiles" not in ideas and 2 * ceil(seen.m / tile_m) * ceil(seen.n / tile_n) < sms:
+        return f"Its {tile_m} × {tile_n} tiles are too few to occupy {sms} SMs.", [*to_best, _TO_CUBLAS]
+    detail = _missing_idea(seen, ideas) if ideas and sms else None
+    return (detail, to_best) if detail else None
+
+
+def _missing_idea(seen: GemmObservation, ideas: tuple[str, ...]) -> str | None:
+    """What this shape needs of the rungs above."""
+    m, n, k, sms = seen.m, seen.n, seen.k, seen.device.multiprocessors
+    if k >= _LONG_K and 2 * ceil(m / 64) * ceil(n / 64) < sms:
+        return f"Even tiles of 64 × 64 are too few to occupy {sms} SMs, and each walks through all of K."
+    if "inside" not in ideas and k >= _LONG_K and min(m, n) <= _FEW_ROWS:
+        return "Its tiles reach far past an edge, and the TMA is slow to fill them with zeros."
+    if "paired" not in ideas and k % LINE:
+        return f"K is not a multiple of {LINE}, so rows straddle lines of 128 bytes, and loads limit the rate."
+    if "uniform" not in ideas and (plan := best_plan(m, n, k, {1: sms}, ideas)).bm * plan.bn < _WIDE:
+        return f"With {plan.bm} × {plan.bn} tiles, a step's bookkeeping takes longer than its math."
     return None
 
 

@@ -26,7 +26,7 @@ __device__ int2 place(unsigned tile, unsigned rows, unsigned cols) {
 
 // The last tile moves back to end at the edge. Where it overlaps its neighbor, both store the same values.
 __device__ int start_inside(int index, int tile, int size) { return max(0, min(index * tile, size - tile)); }
-__device__ int start_of(int index, int tile, int size) { return INSIDE ? start_inside(index, tile, size) : index * tile; }
+__device__ int start_of(int i, int tile, int size) { return INSIDE ? start_inside(i, tile, size) : i * tile; }
 // From a matrix that is smaller than a tile, the host asks for fewer rows. The other sums are never stored.
 __device__ int rows_loaded(int tile, int size) { return INSIDE ? min(tile, size) : tile; }
 

@@ -87,7 +87,9 @@ template <int THREADS>
 __device__ void sync_consumers() { asm volatile("bar.sync 8, %0;" ::"n"(THREADS) : "memory"); }
 
 // Like sync_cluster, but without waiting for this thread's writes to global memory.
-__device__ void meet_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+__device__ void meet_in_cluster() {
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
 
 // Like sync_cluster, but it orders only shared memory, which saves half a microsecond.
 __device__ void sync_shared_in_cluster() {

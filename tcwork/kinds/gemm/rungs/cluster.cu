@@ -14,7 +14,7 @@ __device__ int2 place(int tile, int rows, int cols) {
 
 // In pieces of 64 x 64, through two buffers. The TMA writes the last ones out while the next tile is multiplied.
 __device__ void store_sums(const float (&sums)[128], half* buffers, const TensorMap& c, int row, int col) {
-    // A warp has 16 of the piece's lines. Lanes 0 to 15 point at one chunk of 16 bytes in each, and the rest at the next.
+    // A warp has 16 of the piece's lines. Lanes 0 to 15 point at 16 bytes in each, and the rest at the next 16.
     int group = threadIdx.x / 128, lane = threadIdx.x % 32, line = threadIdx.x % 128 / 32 * 16 + lane % 16;
     bool is_first = threadIdx.x % 128 == 0;
 #pragma unroll
