@@ -165,8 +165,8 @@ class Measurement:
         library_calls: The cuDNN calls that were made, as C.
         matrix_opcodes: The matrix instructions in our own kernel's SASS; None if it was not read.
         source_hash: The hash of our own kernel's source.
-        resources: For a GEMM rung, its `registers` per thread, its `shared_bytes` and `threads` per block, its `blocks`,
-            and the fields of its plan if it has one.
+        resources: For a GEMM rung, its `registers` per thread, its `shared_bytes` and `threads` per block,
+            its `blocks`, and the fields of its plan if it has one.
         profile: For a GEMM rung, the hardware counters that explain its speed.
         gpu_was_shared: Whether another process used the GPU during the timing.
         compiled: What Triton chose: `instruction`, `async_loads`, `narrow_loads`, `registers`, `spills` and so on.

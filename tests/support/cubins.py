@@ -12,17 +12,23 @@ from pathlib import Path
 
 import tcwork as tc
 from tcwork.kinds import program_for
-from tcwork.kinds.gemm.experiment import OUR_RUNGS
+from tcwork.kinds.gemm.experiment import OUR_RUNGS, RUNGS, ideas_of
 from tcwork.kinds.wmma.experiment import FRAGMENTS
 
 ENVIRONMENTS = {version: Path(__file__).parents[2] / ".venv" / f"cuda-{version}" for version in ("12.8", "13.0")}
 SHAPE = {"m": 2304, "n": 1100, "k": 456}
-EXPERIMENTS = {rung: tc.Gemm(rung=rung, **SHAPE) for rung in OUR_RUNGS} | {
+EXPERIMENTS = {rung: tc.Gemm(rung=rung, **SHAPE) for rung in OUR_RUNGS if not RUNGS[rung].has_plan} | {
     f"wmma-{dtype}-{tile}": tc.Wmma(dtype=dtype, tile=tile, **SHAPE)
     for dtype, fragment in FRAGMENTS.items()
     for tile in fragment.tiles
 }
 FOR_HOPPER = {name: (program_for(experiment).setup, 90) for name, experiment in EXPERIMENTS.items()}
+
+
+def compiling_a_plan(rung, plan):
+    """The rung's program up to its question to the GPU, and then the compilation of this plan."""
+    opening = program_for(tc.Gemm(rung=rung)).opening.partition("\nat_once =")[0]
+    return f"{opening}\ncompiled({plan!r}, {ideas_of(rung)}, {plan.splits > 1})", 90
 
 
 def build(programs, version, folder):

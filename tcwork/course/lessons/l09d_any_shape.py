@@ -37,7 +37,7 @@ def _shares_of_k(steps_of: Answer) -> Iterator[str]:
         shares = [list(steps_of(split, splits, k)) for split in range(splits)]
         taken, steps = sorted(step for share in shares for step in share), ceil(k / 64)
         if taken != list(range(steps)):
-            yield f"K = {k} has {steps} steps, from 0. Your {splits} splits must take each once, but take {taken!r:.120}."
+            yield f"K = {k} has {steps} steps, from 0. {splits} splits must take each once; yours take {taken!r:.120}."
         if max(lengths := [len(share) for share in shares]) - min(lengths) > 1:
             yield f"With K = {k}, your splits take {lengths} steps. No two may differ by more than one."
 

@@ -1,4 +1,4 @@
-"""The probes that race the rungs against cuBLAS. The worker supplies `race`, which checks two and times them in turns."""
+"""The probes that race the rungs against cuBLAS. The worker's `race` checks a rung, and times the two in turns."""
 
 from __future__ import annotations
 
