@@ -93,6 +93,10 @@ __device__ void meet_in_cluster() {
 
 // Like sync_cluster, but it orders only shared memory, which saves half a microsecond.
 __device__ void sync_shared_in_cluster() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1208  // which brought these fences
+    sync_cluster();
+#else
     asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;"
                  "barrier.cluster.wait; fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+#endif
 }
