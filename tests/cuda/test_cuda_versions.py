@@ -1,5 +1,7 @@
 """Every kernel, compiled by the programs that the worker runs, under CUDA 12 and 13."""
 
+import re
+
 import pytest
 
 from tcwork.course.lessons.l05_wmma import LANES
@@ -25,3 +27,6 @@ def test_every_kernel_compiles(version, tmp_path):
     for name, family in {"async-store": "HGMMA", "padded-t4": "HMMA", "wmma-int8-16x16x16": "IMMA"}.items():
         (opcode,) = matrix_opcodes_in(disassemble((tmp_path / f"{name}.cubin").read_bytes()))
         assert opcode.startswith(family)
+    for name in (name for name in programs if name in RUNGS and RUNGS[name].family == "wgmma"):
+        sass = disassemble((tmp_path / f"{name}.cubin").read_bytes())
+        assert len(re.findall("HGMMA.*gsb0", sass)) * 4 == sass.count("HGMMA"), f"{name} waits after every wgmma"

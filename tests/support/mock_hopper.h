@@ -56,6 +56,7 @@ int warpgroup() { return threadIdx.x / 128; }
 int warp_number() { return threadIdx.x / 32; }
 bool is_elected() { return threadIdx.x % 32 == 0; }
 void prefetch(const TensorMap&) {}
+void clear(float (&)[128]) {}
 void show_writes_to_tma() {}
 int swizzled(int row, int col) { return row * 64 + (col / 8 ^ row % 8) * 8 + col % 8; }
 void finish_all_but(Pending& pending, size_t left) {

@@ -160,6 +160,7 @@ gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, c
     };
     auto consume = [&](int2 corner) {
         float sums[128];
+        clear(sums);
         int last = 0;
 #pragma unroll 1
         for (int step = first_step; step < end_step; step++, turn.next()) {

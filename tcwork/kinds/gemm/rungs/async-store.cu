@@ -56,6 +56,7 @@ gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, c
     };
     auto consume = [&](int row, int col) {
         float sums[128];
+        clear(sums);
         for (int step = 0; step < k / BK; step++, turn++) {
             const half* stage = tiles + turn % STAGES * STAGE;
             wait_for(full[turn % STAGES], turn / STAGES);

@@ -97,6 +97,12 @@ __device__ unsigned long long describe(const half* tile) {
 #define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
 #define ALL_SUMS SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48), SIXTEEN(64), SIXTEEN(80), SIXTEEN(96), SIXTEEN(112)
 
+// If the sums start undefined, or as constants, the compiler may doubt their registers and wait after every wgmma.
+__device__ void clear(float (&sums)[128]) {
+#pragma unroll
+    for (int i = 0; i < 128; i++) asm volatile("mov.b32 %0, 0;" : "=f"(sums[i]));
+}
+
 // Four warps start sums (64 x 256) += a (64 x 16) times b (16 x 256), reading both from shared memory.
 __device__ void wgmma(float (&sums)[128], unsigned long long a, unsigned long long b, int keep_sums) {
     asm volatile(

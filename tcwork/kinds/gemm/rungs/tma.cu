@@ -22,6 +22,7 @@ gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, h
     int group = warpgroup(), row = blockIdx.y * BM, col = blockIdx.x * BN;
 
     float sums[128];
+    clear(sums);
     for (int step = 0; step < k / BK; step++) {
         if (threadIdx.x == 0) {
             arrive_and_expect(full, STAGE * sizeof(half));
