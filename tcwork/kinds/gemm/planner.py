@@ -22,6 +22,12 @@ class Plan(NamedTuple):
     def blocks(self) -> int:
         return self.down * self.across * self.splits
 
+    @property
+    def stages(self) -> int:
+        """How many fit in shared memory, as any-shape.cu counts them."""
+        buffers = 256 * self.bm if self.splits == 1 else 0
+        return min((226 * 1024 - buffers) // (128 * (self.bm + self.bn)), 16)
+
     def seen(self, m: int, n: int) -> tuple[int, int]:
         """M and N, as the kernel sees them."""
         return (n, m) if self.swapped else (m, n)
@@ -38,26 +44,26 @@ class Plan(NamedTuple):
 
 def estimated_cycles(plan: Plan, m: int, n: int, k: int, at_once: dict[int, int]) -> float:
     """An estimate that serves only to rank plans. Its constants are fitted on an H100, with L2 cleared."""
-    (rows, columns), a_rows = plan.tiles(m, n), min(plan.bm, plan.seen(m, n)[0])
-    steps, is_straddling = ceil(ceil(k / 64) / plan.splits), k % 64 > 0
+    (rows, columns), rounds = plan.tiles(m, n), plan.rounds(m, n, at_once)
+    a_rows, b_rows = map(min, (plan.bm, plan.bn), plan.seen(m, n))  # of 128 bytes, which a block takes in each step
+    steps = ceil(ceil(k / 64) / plan.splits)
 
-    # In a cycle, an SM does 2,048 multiply-adds, and takes in a little over half a row of 128 bytes.
-    step = max(plan.bm * plan.bn * 64 / 2048 + 30, 1.75 * (a_rows + plan.bn))
-    busiest_sm = plan.rounds(m, n, at_once) * steps * step
+    # In a cycle, an SM does 2,048 multiply-adds, and takes in over half a row. The stages hide a load's latency.
+    step = max(plan.bm * plan.bn * 64 / 2048, 1.65 * (a_rows + b_rows), 2100 / (plan.stages - 1))
+    busiest_sm = rounds * steps * step
 
-    # L2 serves about 50 rows in a cycle, and fewer if they straddle two lines. A shared row counts once.
-    loaded_rows = 0.9 * a_rows / plan.across + plan.bn / plan.down
-    if plan.blocks == 1 and rows > 1 and not is_straddling:  # measured: such blocks pay little for the same B
-        loaded_rows -= 0.7 * plan.bn
-    l2 = rows * columns * plan.blocks * steps * loaded_rows / (33 if is_straddling else 51)
+    # L2 serves 50 rows in a cycle, or 33 if they straddle sectors of 32 bytes too. A shared row counts once.
+    loaded_rows = a_rows / plan.across + b_rows / plan.down
+    if plan.blocks == 1 and rows > 1 and k % 64 == 0:  # measured: such blocks pay little for the same whole lines of B
+        loaded_rows -= 0.65 * b_rows
+    l2 = rows * columns * plan.blocks * steps * loaded_rows / (33 if k % 16 else 50)
 
-    memory = 2 * (m + n) * k / 1600  # bytes in a cycle
+    dram = 2 * (m + n) * k / 1800  # bytes in a cycle
     # The three overlap, but not perfectly: the longest counts in full, and the others a little.
-    main_loop: float = (busiest_sm**3 + l2**3 + memory**3) ** (1 / 3)
-    storing = (
-        plan.rounds(m, n, at_once) ** 0.5 * a_rows * plan.bn / 11 if plan.splits == 1 else 310 + a_rows * plan.bn / 4.5
-    )
-    return main_loop + storing + (260 if plan.down * plan.across > 1 else 0)
+    main_loop: float = (busiest_sm**3 + l2**3 + dram**3) ** (1 / 3)
+    sums = plan.bm * b_rows if plan.swapped else a_rows * plan.bn
+    storing = rounds * sums / 8 if plan.splits == 1 else 350 + sums / 4.5
+    return main_loop + storing + (220 if plan.down * plan.across > 1 else 0)  # a cluster's blocks must meet first
 
 
 def possible_plans(m: int, n: int, k: int, at_once: dict[int, int], ideas: Container[str]) -> Iterator[Plan]:
@@ -72,8 +78,11 @@ def possible_plans(m: int, n: int, k: int, at_once: dict[int, int], ideas: Conta
         has_whole_swizzles = plan.bn % (8 * plan.down) == 0  # each block loads whole groups of 8 rows
         can_store = plan.bn >= 64 or plan.splits > 1 or plan.swapped
         can_persist = plan.splits == 1 and plan.blocks <= 4  # larger clusters would keep many SMs idle
-        rows_needed = max(plan.bm - 64, plan.bm - plan.bm // plan.across, plan.bm * (plan.down - 1))
-        columns_needed = max(plan.bn - plan.bn // plan.down, plan.bn * (plan.across - 1))
+        # A shared tile is loaded whole, and the TMA is slow to fill the rows past an edge with zeros.
+        rows_needed = max(plan.bm - (64 if plan.across == 1 else 9), plan.bm * (plan.down - 1))
+        columns_needed = max(
+            0 if plan.down == 1 else plan.bn - min(9, plan.bn // plan.down), plan.bn * (plan.across - 1)
+        )
         has_work = rows > rows_needed and columns > columns_needed and k > 64 * (plan.splits - 1)
         if has_whole_swizzles and can_store and has_work and (can_persist or plan.rounds(m, n, at_once) == 1):
             yield plan

@@ -8,7 +8,7 @@ from tcwork.diagnosis.failure_mode import change
 from tcwork.diagnosis.observation import Fact, Observation
 from tcwork.diagnosis.rules import Diagnosis, failure_mode
 from tcwork.kinds.gemm.experiment import LINE, RUNGS, Gemm, best_rung, ideas_of
-from tcwork.kinds.gemm.planner import best_plan
+from tcwork.kinds.gemm.planner import Plan, best_plan
 from tcwork.kinds.matmul.observation import MatmulObservation
 from tcwork.kinds.matmul.scaling_rules import to_16_bits
 from tcwork.kinds.matmul.shape_rules import library_skips_small_work, too_small, unaligned_size
@@ -29,7 +29,6 @@ _BOTTLENECKS = {  # with the nearest rung that is clearly faster for removing it
     "specialized": ("Each block computes one tile, so the next tile's loads wait for a new block.", "async-store"),
     "persistent": ("The Tensor Cores are idle while a tile is stored.", "async-store"),
 }
-_WIDE = 128 * 192  # from this area on, a tile's math hides the bookkeeping
 _FEW_ROWS, _LONG_K = 32, 2048
 _TO_CUBLAS = change("cuBLAS chooses its tile for the shape.", is_trade=True, rung="cublas")
 
@@ -98,8 +97,8 @@ def _missing_idea(seen: GemmObservation, ideas: tuple[str, ...]) -> str | None:
         return "Its tiles reach far past an edge, and the TMA is slow to fill them with zeros."
     if "paired" not in ideas and k % LINE:
         return f"K is not a multiple of {LINE}, so rows straddle lines of 128 bytes, and loads limit the rate."
-    if "uniform" not in ideas and (plan := best_plan(m, n, k, {1: sms}, ideas)).bm * plan.bn < _WIDE:
-        return f"With {plan.bm} × {plan.bn} tiles, a step's bookkeeping takes longer than its math."
+    if "uniform" not in ideas and k >= _LONG_K and best_plan(m, n, k, {1: sms}, ideas) == Plan(64, 64):
+        return "With 64 × 64 tiles, a step's bookkeeping takes longer than its math."
     return None
 
 
