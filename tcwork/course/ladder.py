@@ -32,9 +32,9 @@ _FAMILIES = {
     "cublas": ("cuBLAS", "#999999"),
 }
 _REWRITTEN = 0.4  # with less than this in common, the whole source reads better than a difference
-_EXCERPTS = {  # for each rung of any-shape.cu, a piece of code that the paragraphs with its idea hold
+_EXCERPTS = {  # for each rung of any-shape.cu, some text that the paragraphs with its idea hold
     "edges": "unsigned steps =",
-    "tiles": "int FITTING =",
+    "tiles": "//   BM, BN",
     "uniform": "(!UNIFORM)",
     "paired": "load_tile_for(",
     "inside": "INSIDE ?",
