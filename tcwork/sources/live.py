@@ -28,7 +28,7 @@ class Live:
         self.counted = CounterCache()  # audits of the user's functions share it
         self.counters_problem: CountersUnavailable | None = None
         # Some readings serve one run only, and take 0.2 s each: the profile that explains a rung's speed, and the
-        # counters of a Triton kernel, whose SASS has already answered.
+        # counters of a kernel that is compiled for one shape, whose SASS has already answered.
         self.is_thorough = True
 
     def stages(self, experiment: Experiment) -> Iterator[Measurement]:

@@ -12,7 +12,7 @@ from tcwork.model.measurement import Kernel, Measurement
 
 def test_weaker_evidence_never_contradicts_the_counters(recorded):
     ran = [result for result in recorded if result.status == "ran"]
-    assert {result.experiment.kind for result in ran if result.evidence != "counters"} == {"triton"}
+    assert {result.experiment.kind for result in ran if result.evidence != "counters"} == {"gemm", "triton"}
     weaker = [judge(result.experiment, result.measurement.with_counters({})) for result in ran]
     assert [judgement.kernels for judgement in weaker] == [result.kernels for result in ran]
     assert {judgement.evidence for judgement in weaker} == {"sass", "rate", "name"}

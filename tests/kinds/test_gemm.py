@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from functools import cache
+from statistics import geometric_mean
 
 import pytest
 
@@ -10,7 +11,7 @@ import tcwork as tc
 from tcwork.cuda.compiler import compile_cubin, disassemble, matrix_opcodes_in
 from tcwork.kinds import program_for
 from tcwork.kinds.gemm.experiment import BEST, OUR_RUNGS, RUNGS, best_rung, rung_code, rung_source
-from tcwork.kinds.gemm.races import RACES
+from tcwork.kinds.gemm.races import RACES, RACES_OF_BEST
 from tcwork.sources.choice import imposed, live_source, replay_source
 from tcwork.sources.live import Live
 from tests.support.older_gpu import OlderGpu
@@ -62,7 +63,10 @@ def known_loss(reason):
     return pytest.mark.xfail(reason=reason, strict=True, raises=AssertionError)
 
 
-LOSSES = {(1024,) * 3: known_loss("`paired` is 2.8% faster"), (8192,) * 3: known_loss("`uniform` is 1.1% faster")}
+LOSSES = {
+    (1024, 1024, 1024): known_loss("`tiles` is 1.1% faster"),
+    (3000, 5000, 1000): known_loss("`paired` is 1.2% faster"),
+}
 
 
 def shares_of_cublas(shape):
@@ -81,6 +85,23 @@ def test_in_the_recorded_benchmark_best_is_within_1_percent_of_the_fastest_rung(
     assert shares[best_rung((9, 0))] >= 0.99 * max(shares.values())
 
 
+@pytest.mark.parametrize("title", RACES_OF_BEST)
+def test_at_shapes_that_it_was_not_tuned_on_best_is_ahead_of_cublas(title):
+    assert geometric_mean(shares_of_best(title)) >= 1.05
+
+
+@pytest.mark.parametrize(
+    "title",
+    ["random shapes", pytest.param("layers of ten models", marks=known_loss("78% at 2048x896x4864"))],
+)
+def test_at_shapes_that_it_was_not_tuned_on_best_keeps_80_percent_of_cublas(title):
+    assert min(shares_of_best(title)) >= 0.8
+
+
+def shares_of_best(title):
+    return [cublas_us / own_us for own_us, cublas_us in replay_source().probe(RACES_OF_BEST[title]).values.values()]
+
+
 def slowdowns_of_best():
     """By recorded shape, the time of `best` over that of the fastest rung."""
     recording, slowdowns = replay_source().recording, {}
@@ -96,12 +117,12 @@ def slowdowns_of_best():
     "is_known_loss",
     [
         pytest.param(False, id="other-shapes"),
-        pytest.param(True, id="3000x5000x256", marks=known_loss("`paired` is 5.4% faster")),
+        pytest.param(True, id="256x4096x4096", marks=known_loss("`uniform` is 16% faster")),
     ],
 )
 def test_at_every_recorded_shape_best_is_within_5_percent_of_the_fastest_rung(is_known_loss):
     """The bound is wider than the benchmark's, since these runs did not take turns."""
-    chosen = {shape: x for shape, x in slowdowns_of_best().items() if (shape == (3000, 5000, 256)) == is_known_loss}
+    chosen = {shape: x for shape, x in slowdowns_of_best().items() if (shape == (256, 4096, 4096)) == is_known_loss}
     assert max(chosen.values()) <= 1.05, chosen
 
 

@@ -50,7 +50,7 @@ def test_a_probe_in_parts_is_one_request_each_and_shows_progress(fake_live, monk
     probe = next(iter(RACES.values()))
     reading = fake_live.probe(probe, said.append)
     assert tuple(asked) == probe.parts
-    assert (len(reading.values), reading.gpu_was_shared, said[1]) == (18, True, "part 2 of 18")
+    assert (len(reading.values), reading.gpu_was_shared, said[1]) == (19, True, "part 2 of 19")
 
 
 @pytest.mark.torch

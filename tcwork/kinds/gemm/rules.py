@@ -91,9 +91,11 @@ def _shape_does_not_suit(seen: GemmObservation) -> Diagnosis:
 def _missing_idea(seen: GemmObservation, ideas: tuple[str, ...]) -> str | None:
     """What this shape needs of the rungs above."""
     m, n, k, sms = seen.m, seen.n, seen.k, seen.device.multiprocessors
-    if k >= _LONG_K and 2 * ceil(m / 64) * ceil(n / 64) < sms:
+    tiles = ceil(m / 64) * ceil(n / 64)
+    if k >= _LONG_K and 4 * tiles < sms:
         return f"Even tiles of 64 × 64 are too few to occupy {sms} SMs, and each walks through all of K."
-    if "inside" not in ideas and k >= _LONG_K and min(m, n) <= _FEW_ROWS:
+    # With more tiles, DRAM is the limit, and hides the zeros.
+    if "inside" not in ideas and k >= _LONG_K and min(m, n) <= _FEW_ROWS and 2 * tiles < sms:
         return "Its tiles reach far past an edge, and the TMA is slow to fill them with zeros."
     if "paired" not in ideas and k % LINE:
         return f"K is not a multiple of {LINE}, so rows straddle lines of 128 bytes, and loads limit the rate."
