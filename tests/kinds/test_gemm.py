@@ -144,6 +144,12 @@ def test_a_rung_that_the_gpu_lacks_is_refused_beside_its_recording(gpu, name, ru
     assert (result.status, result.recorded_twin.source, result.recorded_twin.correct) == ("refused", "recorded", True)
 
 
+@pytest.mark.parametrize("gpu", ["H100", "H200"])
+def test_the_counters_that_the_lessons_discuss_are_recorded(gpu):
+    fixed = [rung for rung in OUR_RUNGS if not RUNGS[rung].has_plan]
+    assert [rung for rung in fixed if not tc.run(tc.Gemm(rung=rung), gpu=gpu).measurement.profile] == []
+
+
 def test_the_cost_of_padding_is_shown_and_counters_are_withheld_when_off(monkeypatch):
     ragged = tc.Gemm(rung="wgmma", m=3000, n=5000, k=1000)
     assert tc.run(ragged).measurement.profile["tensor_active"] > 0
