@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tcwork.diagnosis.failure_mode import Change, change, padding
-from tcwork.diagnosis.switches import AUTOCAST_FP16, FP16_TRAINING_LINES, MATMUL_TF32
+from tcwork.diagnosis.pasted import FP16_TRAINING_LINES
+from tcwork.diagnosis.switches import AUTOCAST_FP16, MATMUL_TF32
 
 ROUNDS_TO_TF32 = "Inputs are rounded to TF32."
 ROUNDS_TO_FP16 = "Inputs are rounded to fp16, whose largest value is 65,504."

@@ -6,76 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tcwork.diagnosis import pasted
 from tcwork.diagnosis.failure_mode import Change
 from tcwork.model.fields import Value
 
 Facts = Mapping[str, Any]
-
-# A hook or a subclass would be pickled with the model, and an attribute `forward` would stay bound to it in a replica.
-WRAP_FORWARD = """\
-def wrap_forward(module, mark, wrapper):
-    # The class gets the wrapper, and uses it for marked modules. So a model can be copied, saved whole and exported.
-    from functools import wraps
-
-    plain = type(module).forward
-    wrapped = wrapper(plain)
-
-    def is_exported():
-        return torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()
-
-    def forward(self, *args, **kwargs):
-        return (wrapped if hasattr(self, mark) and not is_exported() else plain)(self, *args, **kwargs)
-
-    if not hasattr(plain, mark):  # once for each class. TorchScript reads the plain source, and needs its globals
-        forward = type(forward)(forward.__code__.replace(), plain.__globals__, closure=forward.__closure__)
-        type(module).forward = wraps(plain)(forward)
-        setattr(forward, mark, True)
-    setattr(module, mark, True)
-"""
-EACH_LAYER = """\
-for each_layer in {{model}}.modules():
-    if {test}:
-        wrap_forward(each_layer, "{mark}", {wrapper})"""
-_AS_CONV2D = """\
-def as_conv2d(forward):
-    def convolve(layer, input):
-        if input.dim() != 3 or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
-            return forward(layer, input)
-        x = input.unsqueeze(2).contiguous(memory_format=torch.channels_last)
-        geometry = (1, *layer.stride), (0, *layer.padding), (1, *layer.dilation), layer.groups
-        return torch.conv2d(x, layer.weight.unsqueeze(2), layer.bias, *geometry).squeeze(2)
-
-    return convolve
-"""
-# `model.to(memory_format=...)` would leave weights that safetensors refuses to save, and that no longer match the
-# state of a fused optimizer.
-_IN_LAYOUT = """\
-def in_{layout}(forward):
-    def convolve(layer, *args, **kwargs):
-        # The weights keep their layout, so checkpoints and optimizers are not affected.
-        if args and args[0].dim() == {dims}:
-            args = args[0].contiguous(memory_format=torch.{layout}), *args[1:]
-        return forward(layer, *args, **kwargs)
-
-    return convolve
-"""
-FP16_TRAINING_LINES = """\
-scaler = torch.amp.GradScaler("cuda")  # once, before the loop; the weights stay in fp32
-with torch.autocast("cuda", torch.float16):
-    loss = compute_loss()  # your forward pass
-scaler.scale(loss).backward()  # in place of loss.backward()
-scaler.unscale_(optimizer)  # clip the gradients after this line, if you do
-scaler.step(optimizer)  # in place of optimizer.step()
-scaler.update()"""
-_SET_OPTIONS = """\
-def set_options(optimizer, **options):
-    # Unlike the constructor's fused=True, this lets a GradScaler resume from an older checkpoint.
-    for group in optimizer.defaults, *optimizer.param_groups:
-        group.update(options, foreach=None)
-    for weight, state in optimizer.state.items():
-        if "step" in state:
-            state["step"] = state["step"].to(weight.device)
-"""
 
 
 @dataclass(frozen=True)
@@ -90,11 +25,12 @@ class Switch:
     kind: str = ""  # "matmul", "conv" or "attention"; empty for any
     rounds_to: str = ""  # a narrower type: the switch then costs precision, and is tried only on GPUs with that type
     trial: str = ""  # the id of the trial, for switches that are tried together
-    mark: str = ""  # that its statements give to `wrap_forward`, if they call that
+    marks: tuple[str, ...] = ()  # that its statements give to `wrap_forward`
 
     @property
     def definitions(self) -> tuple[str, ...]:
-        return tuple(filter(None, [WRAP_FORWARD if self.mark else "", self.definition]))
+        shared = (pasted.WRAP_FORWARD, pasted.MAP_TENSORS, pasted.CONTIGUOUS_OUTPUTS) if self.marks else ()
+        return tuple(filter(None, [*shared, self.definition]))
 
     def applies_to(self, kind: str, facts: Facts) -> bool:
         return self.suits is not None and self.kind in ("", kind) and self.suits(facts)
@@ -114,14 +50,15 @@ def _lacks_tf32(*, in_cudnn: bool) -> Callable[[Facts], bool]:
 
 
 def _channels_last(rank: int, layout: str) -> Switch:
-    title, wrapper, definition = layout, f"in_{layout}", _IN_LAYOUT.format(layout=layout, dims=rank + 2)
+    title, wrapper, definition = layout, f"in_{layout}", pasted.IN_LAYOUT.format(layout=layout, dims=rank + 2)
     test = f"isinstance(each_layer, (torch.nn.Conv{rank}d, torch.nn.ConvTranspose{rank}d))"
     if rank == 1:  # for which PyTorch has no such layout
-        title, wrapper, definition = "Channels last for Conv1d", "as_conv2d", _AS_CONV2D
+        title, wrapper, definition = "Channels last for Conv1d", "as_conv2d", pasted.AS_CONV2D
         test = "type(each_layer) is torch.nn.Conv1d"
-    mark = f"uses_{layout}"
-    statements = EACH_LAYER.format(test=test, mark=mark, wrapper=wrapper)
-    return Switch(layout.replace("_", "-"), title, statements, definition, _is_nchw(rank), "conv", mark=mark)
+    marks = f"uses_{layout}", "uses_contiguous_outputs"
+    statements = pasted.EACH_LAYER.format(test=test, mark=marks[0], wrapper=wrapper)
+    statements += f'\nwrap_forward({{model}}, "{marks[1]}", with_contiguous_outputs)'
+    return Switch(layout.replace("_", "-"), title, statements, definition, _is_nchw(rank), "conv", marks=marks)
 
 
 CHANNELS_LAST = {
@@ -155,7 +92,7 @@ FUSED_ATTENTION = Switch("fused-attention", "Fused attention", '{model}.set_attn
 GROUPED_EXPERTS = Switch(
     "grouped-experts", "One grouped GEMM for all experts", '{model}.set_experts_implementation("grouped_mm")'
 )
-FUSED_OPTIMIZER = Switch("fused-optimizer", "A fused optimizer", "set_options({model}, fused=True)", _SET_OPTIONS)
+FUSED_OPTIMIZER = Switch("fused-optimizer", "A fused optimizer", "set_options({model}, fused=True)", pasted.SET_OPTIONS)
 CUDA_GRAPH = Switch(
     "cuda-graph", "A CUDA graph of the step", "{model} = graphed({model})", "from tcwork.tuning.graphs import graphed"
 )

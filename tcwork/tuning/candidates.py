@@ -10,22 +10,13 @@ import torch
 from torch import nn
 
 from tcwork.auditing.capture.callers import has_stacked_experts, is_scripted, module_with
+from tcwork.diagnosis import pasted
 from tcwork.diagnosis.step_modes import describe_waits
-from tcwork.diagnosis.switches import (
-    CUDA_GRAPH,
-    EACH_LAYER,
-    FUSED_ATTENTION,
-    FUSED_OPTIMIZER,
-    GROUPED_EXPERTS,
-    SWITCHES,
-    WRAP_FORWARD,
-    Switch,
-)
+from tcwork.diagnosis.switches import CUDA_GRAPH, FUSED_ATTENTION, FUSED_OPTIMIZER, GROUPED_EXPERTS, SWITCHES, Switch
 from tcwork.model import gpus
 from tcwork.model.dtypes import DTYPES
 from tcwork.model.measurement import Device
 from tcwork.model.place import describe_places
-from tcwork.tuning import pasted
 from tcwork.tuning.survey import MatrixCall, Survey
 
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
@@ -41,7 +32,7 @@ class Candidate:
     statements: str
     where: str = ""
     definitions: tuple[str, ...] = ()  # the imports and functions that the statements need
-    mark: str = ""  # the attribute that it gives to each module whose `forward` it wraps
+    marks: tuple[str, ...] = ()  # the attributes that it gives to the modules whose `forward` it wraps
     optimizers: tuple[torch.optim.Optimizer, ...] = ()  # whose options it sets
     costs_precision: bool = False
     fallback_for: str = ""  # it is tried only if that candidate was wrong, or could not be run
@@ -193,14 +184,14 @@ class Candidates:
             return None
         if not is_global:
             calls = [call for call in calls if call.seen.module is not None and not call.seen.is_backward]
-        models = [""] if is_global else self._models_with(calls)
+        models = [""] if is_global else _holding(calls, self._outermost())
         candidate = Candidate(
             id,
             switches[0].title,
             "\n".join(switch.statements.format(model=name) for switch in switches for name in models),
             _places(calls),
             switches[0].definitions,
-            switches[0].mark,
+            switches[0].marks,
             costs_precision=bool(dtype),
             is_global=is_global,
         )
@@ -220,11 +211,11 @@ class Candidates:
             lines = [f'wrap_forward({name}, "{_PADDING_MARK}", with_padding)' for name in names]
             if len(layers) > _MOST_LISTED_LAYERS:
                 test = f"type(each_layer) is torch.nn.Linear and {size} in each_layer.weight.shape"
-                loop = EACH_LAYER.format(test=test, mark=_PADDING_MARK, wrapper="with_padding")
-                lines = [loop.format(model=name) for name in self._models_with(calls)]
+                loop = pasted.EACH_LAYER.format(test=test, mark=_PADDING_MARK, wrapper="with_padding")
+                lines = [loop.format(model=name) for name in _holding(calls, self.survey.callers.models)]
             title = f"Pad {size:,} to {size + -size % 8:,} in each call"
-            described = f"pad-{size}", title, "\n".join(lines), _places(calls), (WRAP_FORWARD, pasted.PADDED)
-            yield Candidate(*described, _PADDING_MARK, padded=frozenset(layers))
+            described = f"pad-{size}", title, "\n".join(lines), _places(calls), (pasted.WRAP_FORWARD, pasted.PADDED)
+            yield Candidate(*described, (_PADDING_MARK,), padded=frozenset(layers))
 
     def _cudnn_attention(self) -> Iterator[Candidate]:
         others = [
@@ -255,7 +246,7 @@ class Candidates:
         if self._wraps_modules():
             definition = pasted.AUTOCAST.format(name=dtype, dtype=name, device=self.device_type)
             candidate = self._wrapping(id, title, f"autocast_to_{dtype}", where)
-            candidate = replace(candidate, definitions=(*candidate.definitions, definition))
+            candidate = replace(candidate, definitions=(*candidate.definitions, pasted.MAP_TENSORS, definition))
         else:
             candidate = self._wrapping(id, title, f'torch.autocast("{self.device_type}", torch.{name})', where)
         return replace(candidate, costs_precision=True)
@@ -279,9 +270,9 @@ class Candidates:
             for name, module in modules.items():
                 is_own = "forward" in vars(module)
                 lines.append(f'wrap_{"own_" * is_own}forward({name}, "{mark}", {wrapper.format(model=name)})')
-                definitions.append(pasted.WRAP_OWN_FORWARD if is_own else WRAP_FORWARD)
+                definitions.append(pasted.WRAP_OWN_FORWARD if is_own else pasted.WRAP_FORWARD)
             needed = tuple(dict.fromkeys(definitions))
-            return Candidate(id, title, "\n".join(lines), where, needed, mark, wraps_the_model=True)
+            return Candidate(id, title, "\n".join(lines), where, needed, (mark,), wraps_the_model=True)
         step = self.step_name
         line = f"{step} = {wrapper}({step})" if step else f"with {wrapper}:\n    ...  # the code that you tuned"
         if self.survey.has_backward:
@@ -300,10 +291,6 @@ class Candidates:
         modules = self._outermost().values()
         return bool(modules) and not any(map(is_scripted, modules)) and (self.survey.has_backward or not outside)
 
-    def _models_with(self, calls: list[MatrixCall]) -> list[str]:
-        calling = {call.seen.module for call in calls}
-        return [name for name, model in self.survey.callers.models.items() if calling & set(model.modules())]
-
     def _hugging_face_models(self, method: str) -> list[nn.Module]:
         """In each of the step's models, the outermost module that has this method."""
         found = (module_with(model, method) for model in self.survey.callers.models.values())
@@ -320,7 +307,16 @@ class Candidates:
 def _can_be_fused(optimizer: torch.optim.Optimizer, device_type: str) -> bool:
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     is_plain = all(weight.is_floating_point() and weight.device.type == device_type for weight in weights)
+    # Fused SGD needs a momentum for all weights. Zeros would take memory for frozen ones, and be wrong with dampening.
+    with_momentum = [group for group in optimizer.param_groups if group.get("momentum")]
+    is_plain &= not any(group.get("dampening") for group in with_momentum)
+    is_plain &= all(weight in optimizer.state for group in with_momentum for weight in group["params"])
     return type(optimizer) in _FUSABLE and is_plain and not optimizer.defaults.get("differentiable")
+
+
+def _holding(calls: list[MatrixCall], models: Mapping[str, nn.Module]) -> list[str]:
+    calling = {call.seen.module for call in calls}
+    return [name for name, model in models.items() if calling & set(model.modules()) and not is_scripted(model)]
 
 
 def _places(calls: Sequence[MatrixCall]) -> str:

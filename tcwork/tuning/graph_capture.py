@@ -97,7 +97,7 @@ class Rehearsal:
         if "attention" in name and any(tensor.device != self._device for tensor in outputs):
             given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
             self.has_a_host_seed |= bool(given.get("dropout_p"))
-        if name in READS_VALUES_BACK:
+        if name in READS_VALUES_BACK or (self.items and is_backward):  # which may depend on the number
             self.refuse("it waits for the GPU")
         if _UNSAFE_OPERATORS.match(name) or any(getattr(each, "is_sparse", False) for each in (*arguments, output)):
             self.refuse(f"`{name}` is not known to be safe in one")
@@ -146,14 +146,16 @@ def _may_use_the_steps_state(frame: FrameType) -> bool:
 class Item:
     """Stands in for the result of `Tensor.item` in a capture. A call can return it, and any other use raises."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor.detach().clone()
+    def __init__(self, tensor: torch.Tensor, uses: list[None]) -> None:
+        self.tensor, self._uses = tensor.detach().clone(), uses  # in case the call catches the error
 
-    def _refuse(self, *_: object) -> Any:
+    def use(self, *_: object) -> Any:
+        self._uses.append(None)
         raise TypeError("the number that it reads back can only be returned")
 
-    __bool__ = __eq__ = __float__ = __repr__ = _refuse
-    __hash__ = None  # type: ignore[assignment]
+
+for _name in vars(float).keys() - {"__new__", "__getattribute__", "__getnewargs__", "__doc__"} | {"__index__"}:
+    setattr(Item, _name, Item.use)
 
 
 def replacing_item(device: object, handle: Callable[[torch.Tensor], object]) -> AbstractContextManager[object]:

@@ -26,6 +26,7 @@ GRAPHS_ATTRIBUTE = "_cuda_graphs"  # of a model
 outcomes: deque[str] = deque(maxlen=64)  # for each recent kind of call, why it has no graph, or "" if it has one
 
 _MOST_KINDS, _MOST_COUNTED = 8, 1000
+_CALLS_TO_EVICT = 16  # of a further kind. Each eviction takes so many more, since a capture is slow
 
 
 def graphed(function: Callable[..., Any], model: nn.Module | None = None) -> Callable[..., Any]:
@@ -84,7 +85,7 @@ class _Graphs:
 
     def __init__(self, function: Callable[..., Any], model: nn.Module | None) -> None:
         self._function, self._model = function, model
-        self._thread, self._calls, self._fresh_starts = threading.get_ident(), 0, 0
+        self._thread, self._calls, self._fresh_starts, self._evictions = threading.get_ident(), 0, 0, 0
         self._code: Code = {}  # that was seen to run
         self._around: Surroundings | None = None
         self._counts: Counter[Hashable] = Counter()
@@ -107,10 +108,14 @@ class _Graphs:
         )
         key = inputs.form, self._around.fingerprint(), _modes(), has_gradients
         if kind := self._kinds.get(key):
+            kind.last_call = self._calls
             return kind.run(inputs)
         if len(self._counts) > _MOST_COUNTED:
             self._counts.clear()
         self._counts[hash(key)] += 1
+        if len(self._kinds) == _MOST_KINDS and self._counts[hash(key)] > _CALLS_TO_EVICT * (1 + self._evictions):
+            del self._kinds[min(self._kinds, key=lambda each: self._kinds[each].last_call)]
+            self._counts, self._evictions = Counter(), self._evictions + 1
         # Each fresh start waits longer, or two models that take turns would be captured over and over.
         is_due = self._counts[hash(key)] == max(2, self._fresh_starts)
         if not is_due or (len(self._kinds) == _MOST_KINDS and self._around.knows(inputs)):
@@ -156,6 +161,7 @@ class _Call:
         self._function, self._around = function, around
         self._alive = around.values, inputs  # whose ids are in the key
         self._graph: Graph | None = None
+        self.last_call = 0
         self.obstacle = "its first call raised an error"
         devices = (tensor.device for tensor in (*inputs.tensors, *around.tensors))
         self._device = next((device for device in devices if device.type == DEVICE_TYPE), None)
@@ -229,15 +235,20 @@ class _Step(_Call):
         rehearsal = Rehearsal(device, gradients=set(map(storage_id, gradients)))
         if not all(group.get("fused") or group.get("capturable") for group in around.groups):
             rehearsal.refuse("its optimizer is neither fused nor capturable")
+        if {"param_groups", "lr"} <= around.variables.users_names:  # and would get a tensor in its place
+            rehearsal.refuse("it uses its learning rate")
+        if rehearsal.obstacle:
             return rehearsal, call(rehearsal)
         rates = [group["lr"] for group in around.groups]
         self._rates = [torch.zeros((), device=device).fill_(rate) for rate in rates]
         with around.capturable(self._rates), replacing_item(device, rehearsal.read):
             output = call(rehearsal)
-        if not set(map(id, rehearsal.items)) <= set(map(id, tree_leaves(output))):
+        returned, self._reads = set(map(id, tree_leaves(output))), len(rehearsal.items)
+        if not returned.issuperset(map(id, rehearsal.items)):
             rehearsal.refuse("it waits for the GPU")
-        if any(group["lr"] is not rate for group, rate in zip(around.groups, rates, strict=True)):
-            rehearsal.refuse("it changes its own learning rate")
+        is_changed = any(group["lr"] is not rate for group, rate in zip(around.groups, rates, strict=True))
+        if is_changed or returned.intersection(map(id, self._rates)):  # by a library's code
+            rehearsal.refuse("it uses its learning rate")
         given = [*inputs.tensors, *(() if rehearsal.has_backward else Flat(output).tensors)]
         if any(tensor.requires_grad for tensor in given):
             rehearsal.refuse("it takes or returns a tensor that needs a gradient")
@@ -254,10 +265,10 @@ class _Step(_Call):
                 weight.new_empty(0, dtype=torch.half if weight.itemsize > 2 else torch.float),
             )
             weight.data = data
-        items: list[weakref.ref[Item]] = []
+        items, uses = list[weakref.ref[Item]](), list[None]()
 
         def stand_in(tensor: torch.Tensor) -> Item:
-            items.append(weakref.ref(item := Item(tensor)))
+            items.append(weakref.ref(item := Item(tensor, uses)))
             return item
 
         try:
@@ -268,8 +279,10 @@ class _Step(_Call):
             for weight, gradient in zip(weights, before, strict=True):
                 weight.grad = gradient
         graph.detach()
-        if any(item() is not None for item in items):  # the plain call that follows puts a number in its place
-            raise RuntimeError("it keeps the number that it reads back")
+        # Where one was kept, the plain call that follows puts a number in its place.
+        is_kept = any(item() is not None for item in items)
+        if uses or is_kept or sum(type(each) is Item for each in graph.outputs.objects) != self._reads:
+            raise RuntimeError("it does more with a number that it reads back than return it")
         self._changed = [old is not new for old, new in zip(before, self._gradients, strict=True)]
         return graph
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -40,7 +39,8 @@ class Patcher:
 
     def __init__(self, step: Step, step_name: str, callers: Callers) -> None:
         self._step, self._step_name, self._callers = step, step_name, callers
-        self._defined: dict[str, Mapping[str, Any]] = {}
+        self._defined: set[str] = set()
+        self._definitions: dict[str, Any] = {"torch": torch}
         self._steps: dict[Key, Step] = {}
         self._wrappers: dict[Key, list[tuple[object, str, object]]] = {}
 
@@ -50,7 +50,7 @@ class Patcher:
         modules = {module for model in self._callers.models.values() for module in model.modules()}
         owners: list[object] = [module for module in modules if not is_scripted(module)]
         owners += {*map(type, owners)}
-        marks = [candidate.mark for candidate in setup if candidate.mark]
+        marks = [mark for candidate in setup for mark in candidate.marks]
         with ExitStack() as undo:
             undo.enter_context(_keeping([*owners, *_configs_of(modules)], *_WRAPPERS, *_SETTINGS, *marks))
             if any(candidate.is_global for candidate in setup):
@@ -84,16 +84,13 @@ class Patcher:
         self._wrappers.pop(key, None)
 
     def _variables(self, setup: Setup) -> dict[str, Any]:
-        variables = {"torch": torch, self._step_name: self._step, **self._callers.variables}
-        for text in (text for candidate in setup for text in candidate.definitions):
-            if text not in self._defined:
-                self._defined[text] = names = {"torch": torch, "functools": functools}
-                exec(compile(text, _FILE, "exec"), names)
-            variables |= self._defined[text]
-        return variables
+        for text in (text for candidate in setup for text in candidate.definitions if text not in self._defined):
+            exec(compile(text, _FILE, "exec"), self._definitions)
+            self._defined.add(text)
+        return {self._step_name: self._step, **self._callers.variables, **self._definitions}
 
     def _use_first_wrappers(self, setup: Setup, owners: list[object]) -> None:
-        wrapping = [candidate for candidate in setup if candidate.mark]
+        wrapping = [candidate for candidate in setup if candidate.marks]
         key = key_of(setup if any(candidate.is_a_graph for candidate in wrapping) else wrapping)
         now = [(owner, name, vars(owner)[name]) for owner in owners for name in _WRAPPERS if name in vars(owner)]
         for owner, name, first in self._wrappers.setdefault(key, now) if wrapping else ():

@@ -11,7 +11,8 @@ from enum import Enum, auto
 from statistics import median
 from typing import Any, NamedTuple
 
-from tcwork.diagnosis.switches import CUDA_GRAPH, FP16_TRAINING_LINES, FUSED_OPTIMIZER
+from tcwork.diagnosis.pasted import FP16_TRAINING_LINES
+from tcwork.diagnosis.switches import CUDA_GRAPH, FUSED_OPTIMIZER
 from tcwork.diagnosis.thresholds import WORTH_A_GRAPH, WORTH_A_SWITCH
 from tcwork.tuning import graphs
 from tcwork.tuning.candidates import Candidate, Candidates, code_of
@@ -23,7 +24,7 @@ from tcwork.tuning.survey import Survey
 from tcwork.tuning.timing import Race, race
 from tcwork.tuning.training import LossScaler
 
-_FAR_SLOWER, _FAR_FASTER = 3, 1.4  # times the baseline; one run then settles it
+_FAR_SLOWER, _FAR_FASTER = 3, 1.4  # times the baseline; one round then settles it
 _LONGEST_REPEAT_US = 4e6  # a timed call that took longer is not made again
 _MOST_ATTEMPTS = 2
 _MOST_COMPILATIONS = 10  # calls in a row that may compile again, before Dynamo gives up
@@ -258,7 +259,8 @@ class Search:
             reason = f"Given up: it took {wall_us / self._step_us:,.0f} times as long."
             return _Attempt(Outcome.FAILED, reason, wall_us, self._step_us)
         difference, complaint, _ = self._agreements[key_of(setup)] = self._judge.compare(setup, outputs)
-        if complaint or wall_us * _FAR_FASTER < runner.best_us[key_of(self.kept)]:
+        to_beat_us = wall_us * _FAR_FASTER
+        if complaint or (to_beat_us < runner.best_us[key_of(self.kept)] and to_beat_us < runner.time(self.kept)):
             times = Race([self._step_us], [runner.time(setup)])
         elif not (times := self._race(self.kept, setup)).is_won:
             return _Attempt(Outcome.NO_GAIN, _why_lost(times), times.trial_us, times.baseline_us, difference)

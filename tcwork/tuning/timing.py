@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations_with_replacement
-from operator import truediv
 from statistics import fmean, median, stdev
 
 import torch
@@ -55,7 +54,7 @@ class Race:
 
     @property
     def gain(self) -> float:
-        return 1 - median(map(truediv, self.trial, self.baseline))
+        return 1 - median(ours / theirs for ours, theirs in zip(self.trial, self.baseline, strict=True))
 
     @property
     def is_won(self) -> bool:

@@ -15,8 +15,9 @@ try:
     import torch.nn.functional as F
     from torch import nn
 
-    from tcwork.diagnosis.switches import CHANNELS_LAST, WRAP_FORWARD
-    from tcwork.tuning import graphs, pasted
+    from tcwork.diagnosis import pasted
+    from tcwork.diagnosis.switches import CHANNELS_LAST
+    from tcwork.tuning import graphs
     from tcwork.tuning.graphs import graphed
     from tests.support.tuning import Clock, assert_alike, charge, ids, tune
 except ImportError:
@@ -142,7 +143,10 @@ def test_two_models_that_take_turns_are_not_captured_over_and_over(device):
 
 def definitions():
     names = {"torch": torch, "functools": functools, "__name__": __name__}
-    exec(WRAP_FORWARD + pasted.AUTOCAST.format(name="bf16", dtype="bfloat16", device="cpu"), names)
+    exec(
+        pasted.WRAP_FORWARD + pasted.MAP_TENSORS + pasted.AUTOCAST.format(name="bf16", dtype="bfloat16", device="cpu"),
+        names,
+    )
     return names
 
 
@@ -258,3 +262,64 @@ def test_a_fused_optimizer_resumes_from_an_older_checkpoint_under_a_scaler():
         if each is old:
             optimizer.load_state_dict(copy.deepcopy(old.state_dict()))
     assert optimizer.state[model.weight]["step"] == 2
+
+
+def test_the_outputs_stay_contiguous_and_follow_a_resized_head():
+    clock, x = Clock(), torch.randn(4, 8, 6, 6).bfloat16()
+    parts = nn.ModuleList([nn.Sequential(nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1)), nn.Linear(288, 30)]).bfloat16()
+    body, head = charge(parts, clock, plain=20, channels_last=10, padded=5)
+    tuning = tune(torch.no_grad()(lambda: head(body(x).flatten(1))), clock)
+    assert ids(tuning.changes) == ["channels-last", "pad-30"]
+    exec(tuning.code, {"torch": torch, "parts": parts, "body": body, "head": head})
+    assert head(body(x).view(4, -1)).view(-1).shape == (120,)
+    for classes in (11, 41):
+        head.weight, head.bias = nn.Parameter(torch.ones(classes, 3)), None
+        assert torch.equal(head(torch.ones(3)), torch.full([classes], 3.0))
+
+
+@pytest.mark.parametrize(("dampening", "is_frozen", "kept"), [(0, False, 1), (0.5, False, 0), (0, True, 0)])
+def test_fused_sgd_bears_a_layer_that_starts_late(dampening, is_frozen, kept):
+    def train(code=None):
+        def step():
+            optimizer.zero_grad()
+            model(torch.ones(8)).square().mean().backward()
+            optimizer.step()
+            clock.spend(3 if optimizer.param_groups[0]["fused"] else 10)
+
+        torch.manual_seed(0)
+        clock, model = Clock(), nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, dampening=dampening)
+        if code is None:
+            model[0].requires_grad_(not is_frozen)
+            return tune(step, clock)
+        exec(code, {"torch": torch, "optimizer": optimizer})
+        for number in range(4):
+            model[0].requires_grad_(number > 1)
+            step()
+        return model.state_dict()
+
+    tuning = train()
+    assert len(tuning.changes) == kept
+    torch.testing.assert_close(train(tuning.code), train(""))
+
+
+def test_a_new_kind_of_call_takes_the_place_of_the_stalest(device, replays):
+    model, x = nn.Linear(8, 8, device=device), torch.randn(8, 8, device=device)
+    step = graphed(torch.no_grad()(lambda weight: weight * model(x)))
+    for weight in [*sorted([*range(9)] * 4), 0, *[9] * 24]:
+        torch.testing.assert_close(step(weight), weight * model(x))
+    count = len(replays)
+    step(9), step(0), step(1)
+    assert len(replays) == count + 2
+
+
+def test_a_step_that_returns_its_learning_rate_gives_the_number(device, replays):
+    def step():
+        optimizer.zero_grad()
+        weight.sum().backward()
+        optimizer.step()
+        return optimizer.param_groups[0]["lr"] * 1000
+
+    weight = torch.ones(8, device=device, requires_grad=True)
+    optimizer, run = torch.optim.SGD([weight], 0.5, fused=True), graphed(step)
+    assert [repr(run()) for _ in range(8)] == ["500.0"] * 8

@@ -105,7 +105,12 @@ def test_a_step_that_a_replay_would_change_is_never_captured(device, replays, ef
     assert not replays
 
 
-@pytest.mark.parametrize("use", ["", "if number > 0.7: model.bias.data += 1", "last = number", "math.isnan(number)"])
+USES = ["", "if number > 0.7: model.bias.data += 1", "last = number", "math.isnan(number)"]
+USES += ["try: model.bias.data += 9 < 99 * number\n    except Exception: pass"]
+USES += ["try: model.bias.data += torch.full_like(model.bias, 0).add(1, alpha=number)\n    except TypeError: return {}"]
+
+
+@pytest.mark.parametrize("use", USES)
 def test_a_step_may_read_back_a_number_only_to_return_it(device, replays, use):
     source = f"""
 @torch.no_grad()

@@ -230,8 +230,9 @@ def test_attention_is_replayed_with_the_tf32_that_was_kept(monkeypatch):
 
 def test_a_change_that_breaks_the_step_is_rejected_with_the_error():
     clock, x = Clock(), torch.randn(2, 8, 9, 9)
-    net = charge(nn.Conv2d(8, 8, 3), clock, plain=20, channels_last=5)
-    assert "raised RuntimeError: view size" in reasons(tune(lambda: net(x).view(2, -1), clock))["channels-last"]
+    net = charge(nn.Sequential(nn.Conv2d(8, 8, 3)), clock, plain=20, channels_last=5)
+    net[0].register_forward_hook(lambda _layer, _inputs, output: output.view(2, -1))
+    assert "raised RuntimeError: view size" in reasons(tune(lambda: net(x), clock))["channels-last"]
 
 
 def test_matmuls_inside_another_operator_are_seen():

@@ -7,8 +7,9 @@ from dataclasses import replace
 from tcwork.diagnosis.changes import ALLOW_TF32, AS_REAL, FP16_AUTOCAST, ROUNDS_TO_FP16
 from tcwork.diagnosis.failure_mode import Change, Harm, change
 from tcwork.diagnosis.observation import Observation
+from tcwork.diagnosis.pasted import FP16_TRAINING_LINES
 from tcwork.diagnosis.rules import Answer, Diagnosis, failure_mode
-from tcwork.diagnosis.switches import AUTOCAST_FP16, FP16_TRAINING_LINES, MATMUL_TF32
+from tcwork.diagnosis.switches import AUTOCAST_FP16, MATMUL_TF32
 from tcwork.kinds.matmul.experiment import Matmul
 from tcwork.kinds.matmul.observation import ROW_SCALES, MatmulObservation
 from tcwork.model import gpus
