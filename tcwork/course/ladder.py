@@ -158,7 +158,7 @@ def _launched_plan(result: Result) -> tuple[Plan, list[int]] | None:
     launch, gemm = result.measurement.resources or {}, result.experiment
     if "bm" not in launch or not isinstance(gemm, Gemm):
         return None
-    plan = Plan(*(launch[name] for name in Plan._fields[:-1]), bool(launch["swapped"]))
+    plan = Plan._make(launch[name] for name in Plan._fields)
     m, n, k = gemm.padded_sizes
     (rows, columns), clusters = plan.tiles(m, n), launch["blocks"] // plan.blocks
     each_tile = plan.bm * plan.bn * ceil(k / 64 / plan.splits)

@@ -39,6 +39,9 @@ _TOKENS = {
     r"tilesize(\d+x\d+x\d+)": "each block works on {0} (M × N × K) at a time",
     r"warpgroupsize": "wgmma, Hopper's Tensor Core instruction for four warps",
     r"wgmma": "Hopper's Tensor Core instruction for four warps",
+    r"gemm_wgmma_[a-z]+_(\d+)x(\d+)_(\d)x(\d)x(\d)": "our kernel, with tiles of {0} × {1}, in clusters of {2} block(s) "
+    "down, {3} across and {4} along K",
+    r"swapped$": "A and B have changed places",
     r"tensor(\d+x\d+x\d+)": "the Tensor Core instruction mma.sync, of shape {0}",
     r"tensorop": "CUTLASS's word for Tensor Cores",
     r"wmma": "the warp-level Tensor Core API",

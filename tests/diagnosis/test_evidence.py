@@ -63,3 +63,6 @@ def test_names_are_shortened_and_decoded():
         short_name("void a::b::nchwToNhwcKernel<__half, (cudnnKernelDataType_t)0>(c<float>, int)") == "nchwToNhwcKernel"
     )
     assert [token for token, _ in decode(inner)] == ["tensorop", "s1688gemm", "align1"]
+    plan, _, swapped = (meaning for _, meaning in decode("gemm_wgmma_split_128x80_2x1x4_swapped"))
+    assert plan.endswith("tiles of 128 × 80, in clusters of 2 block(s) down, 1 across and 4 along K")
+    assert "changed places" in swapped

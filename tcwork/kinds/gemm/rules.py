@@ -84,8 +84,8 @@ def _shape_does_not_suit(seen: GemmObservation) -> Diagnosis:
     tile_m, tile_n, _ = RUNGS[rung.builds_on or seen.rung].multiples
     if "tiles" not in ideas and 2 * ceil(seen.m / tile_m) * ceil(seen.n / tile_n) < sms:
         return f"Its {tile_m} × {tile_n} tiles are too few to occupy {sms} SMs.", [*to_best, _TO_CUBLAS]
-    detail = _missing_idea(seen, ideas) if ideas and sms else None
-    return (detail, to_best) if detail else None
+    missing = _missing_idea(seen, ideas) if ideas and sms else None
+    return (missing, to_best) if missing else None
 
 
 def _missing_idea(seen: GemmObservation, ideas: tuple[str, ...]) -> str | None:
