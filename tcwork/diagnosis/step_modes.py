@@ -19,7 +19,7 @@ WORKER_OBSTACLES = {
     "iterable": "Each worker repeats all of an `IterableDataset`, unless it is split by `get_worker_info()`.",
     "file": "The data set holds an open file, which workers must not share. Open it in `__getitem__` first.",
     "generator": "The data set has its own random generator, which each worker would repeat. Use torch's first.",
-    "state": "The data set changes during an epoch, which its copies in the workers would miss or lose.",
+    "state": "The data set keeps a cache or changes during an epoch, which the workers would miss or lose.",
     "cuda": "The data set is on the GPU, which workers cannot use. Index its tensors a whole batch at a time instead.",
 }
 _FEWEST_WORKERS, _MOST_WORKERS, _SPARE_WORKERS = 4, 16, 2  # the last is a factor

@@ -140,7 +140,7 @@ class Timer(Iterations):
             wall_us=wall_us,
             paused=1 - wall_us * len(kept) / sum(us for us, _ in steady),
             pauses=len(steady) - len(kept),
-            no_graph=outcomes[-1] if outcomes and all(outcomes) else "",
+            no_graph="" if "" in outcomes else next(iter(outcomes), "no two of its calls are alike"),
             kind=self.kind.name,
             count=self.count,
             losses=[float(loss) for loss in self._losses[:_MOST_LOSSES]],
