@@ -315,6 +315,24 @@ ANSWERS = {
         (lambda step, stages: step % stages, "Return a pair"),
         (lambda step, stages: [step % stages, step // stages & 1], RIGHT),
     ],
+    "lines-touched": [
+        (lambda row, k: 1, "which is 80 bytes into a line"),
+        (lambda row, k: 1 if k % 64 == 0 else 2, "row 0 starts at byte 0"),
+        (lambda row, k: 1 + (k * row % 128 > 0), "row 8 starts at byte 16,000"),
+        (lambda row, k: (2 * k * row + 127) // 128 - 2 * k * row // 128 + 1, RIGHT),
+    ],
+    "tiles-inside": [
+        (lambda index, tile, size: index * tile, "reaches past an edge"),
+        (lambda index, tile, size: min(index * tile, size - tile), "start at [-48]"),
+        (lambda index, tile, size: 0, "No tile has row 128"),
+        (lambda index, tile, size: max(0, size - (index + 1) * tile), RIGHT),
+    ],
+    "shares-of-k": [
+        (lambda split, splits, k: range(split, k // 64, splits), "K = 4304 has 68 steps"),
+        (lambda split, splits, k: range(-(-k // 64)), "must take each once"),
+        (lambda split, splits, k: range(0 if split else -(-k // 64)), "No two may differ"),
+        (lambda split, splits, k: range(split, -(-k // 64), splits), RIGHT),
+    ],
     "idle-share": [
         (lambda audit: 1 - audit.gpu_us / audit.wall_us, "Return two speedups"),
         (lambda audit: (audit.gpu_us / audit.wall_us, 1), "old time divided by the new"),
