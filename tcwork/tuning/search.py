@@ -25,12 +25,12 @@ from tcwork.tuning.timing import Race, race
 from tcwork.tuning.training import LossScaler
 
 _FAR_SLOWER, _FAR_FASTER = 3, 1.4  # times the baseline; one round then settles it
-_LONGEST_REPEAT_US = 4e6  # a timed call that took longer is not made again
+_LONGEST_REPEAT_US = 4e6  # two calls that take so long, and about equally long, need no third
 _MOST_ATTEMPTS = 2
 _MOST_COMPILATIONS = 10  # calls in a row that may compile again, before Dynamo gives up
 _LONG_STEP_US = 25_000
-# A graph is tried if the host is busy for this share of a step, and takes no longer for each operator than a slow
-# host can. Beyond that, it is waiting for the GPU. A long step takes seconds to capture, and so must promise more.
+# A graph is tried if the host is busy for this share of a step. A long step takes seconds to capture, and so must
+# promise more: with more time for each operator than a slow host needs, it is waiting for the GPU.
 _BUSY_HOST, _BUSY_IN_A_LONG_STEP, _SLOWEST_LAUNCH_US, _FEWEST_OPERATORS = 0.5, 0.9, 200, 10
 _FINAL_ROUNDS, _MOST_FINAL_ROUNDS, _FINAL_SECONDS = 3, 9, 0.5
 COMPILING = "compiling, which can take minutes"
@@ -84,7 +84,9 @@ class Search:
         runs_ahead = self._step_us > _LONG_STEP_US and not self.survey.all_waits
         host_share = self._runner.host_shares.get(key_of(self.kept), 0)
         is_host_busy = host_share > (_BUSY_IN_A_LONG_STEP if runs_ahead else _BUSY_HOST)
-        has_short_kernels = count >= _FEWEST_OPERATORS and self._step_us < _SLOWEST_LAUNCH_US * count
+        has_short_kernels = count >= _FEWEST_OPERATORS and self._step_us < max(
+            _SLOWEST_LAUNCH_US * count, _LONG_STEP_US
+        )
         suits_a_graph = is_host_busy and has_short_kernels and machine.device.type == graphs.DEVICE_TYPE
         fused = [*self._fused, *(optimizer for candidate in self.kept for optimizer in candidate.optimizers)]
         optimizers = self._optimizers, [name for name, optimizer in self._optimizers.items() if optimizer not in fused]
@@ -249,11 +251,12 @@ class Search:
     def _measure(self, setup: Setup) -> _Attempt:
         runner, start = self._runner, self._now()
         outputs = runner.outputs(setup)  # first, since this call is kept from tripping a device-side assert
-        # A first call can take seconds to load kernels or to build cuDNN's, and so can the first one with dropout.
-        wall_us, too_slow_us = (self._now() - start) * 1e6, _FAR_SLOWER * self._step_us + 1000
-        if self._now() + wall_us / 1e6 < self._deadline:
-            wall_us = runner.time(setup)
-        if too_slow_us < wall_us < _LONGEST_REPEAT_US:
+        # A first call can take seconds to load kernels or to build cuDNN's, and so can the first timed one.
+        first_us, too_slow_us = (self._now() - start) * 1e6, _FAR_SLOWER * self._step_us + 1000
+        wall_us = runner.time(setup) if self._now() + first_us / 1e6 < self._deadline else first_us
+        if wall_us > too_slow_us and not (
+            wall_us > _LONGEST_REPEAT_US and math.isclose(wall_us, first_us, rel_tol=0.1)
+        ):
             wall_us = runner.time(setup)
         if wall_us > too_slow_us:
             reason = f"Given up: it took {wall_us / self._step_us:,.0f} times as long."

@@ -278,6 +278,13 @@ def test_a_step_that_returns_its_loss_as_a_number_gets_one_graph(device):
     assert ("cuda-graph" in ids(tuning.changes), tuning.limit) == (True, ""), str(tuning)
 
 
+def test_a_short_step_gets_a_graph_even_if_its_operators_are_slow_to_launch(monkeypatch):
+    fake_graphs(monkeypatch)
+    clock, model, x = Clock(tick=0.1), nn.Sequential(*(nn.Tanh() for _ in range(12))), torch.randn(8)
+    model[0].register_forward_hook(lambda *_: clock.spend(12))
+    assert ids(tune(lambda: model(x), clock).changes) == ["cuda-graph"]
+
+
 def test_a_long_step_gets_its_graph_last_and_needs_room_for_only_one(monkeypatch):
     fake_graphs(monkeypatch)
     rooms, clock = iter([True]), Clock(tick=0.1)

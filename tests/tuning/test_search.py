@@ -102,14 +102,14 @@ def test_a_slower_change_is_rejected_and_a_far_slower_one_given_up():
     assert tuning.seconds < 10
 
 
-def test_a_slow_first_call_does_not_count():
-    clock, planned = Clock(), ctypes.c_bool()  # which no undo resets, as it does not cuDNN's plans
+def test_slow_first_calls_do_not_count():
+    clock, planned = Clock(), ctypes.c_int()  # which no undo resets, as it does not cuDNN's plans
     net = mlp(clock, plain=20, bf16=5)
 
     def plan(_layer, _inputs, output):
-        if output.dtype == torch.bfloat16 and not planned.value:
-            planned.value = True
-            clock.spend(8000)
+        if output.dtype == torch.bfloat16 and planned.value < 2:
+            planned.value += 1
+            clock.spend(12000 / planned.value)
 
     net[0].register_forward_hook(plan)
     assert ids(tune(inference(net, torch.randn(16, 64)), clock).changes) == ["autocast-bf16"]

@@ -151,6 +151,9 @@ def print_compile_table(*names: str) -> None:
         with context.Manager() as manager, ProcessPoolExecutor(len(group), context) as pool:
             shared = manager.Barrier(len(group)), manager.Lock()
             for name, future in [(name, pool.submit(compile_row, name, *shared)) for name in group]:
+                if error := future.exception():  # as torch.compile alone does for the GAN
+                    print(markdown_row([name, "–", "–", "–", f"raised {type(error).__name__}"]), flush=True)
+                    continue
                 _, alone, ours = times = future.result()
                 gains.append(alone / ours)
                 print(markdown_row([name, *(f"{ms:.2f}" for ms in times), f"{gains[-1]:.2f}×"]), flush=True)
