@@ -20,7 +20,7 @@ from tcwork.tuning.scripts.tuner import job_for, tune_script
 
 FOLDER = Path(__file__).with_name("user_scripts")
 _LEAST_SHARE, _REPORTED_WITHIN, _MOST_SECONDS, _SIDE_BY_SIDE = 0.85, 0.15, 60, 6
-_TITLES = "Script", "As written", "Expert", "Reported", "Patched", "Share of its saving", "Tuning", "Advice", "Targets"
+_TITLES = "Script", "As written", "Expert", "Reported", "Patched", "Saving", "Tuning", "Advice", "Targets"
 _CAN_GAIN = 0.1  # of the time, that the expert must save
 
 _FLAGS = 'torch.set_float32_matmul_precision("high"); torch.backends.cudnn.benchmark = True'

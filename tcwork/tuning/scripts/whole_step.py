@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -74,8 +75,8 @@ def span_in(stack: Stack, loop_start: Position, place: Position) -> Span | None:
 
 
 def names_in(trees: Sequence[ast.AST], use: type[ast.expr_context]) -> list[str]:
-    nodes = (node for tree in trees for node in ast.walk(tree))
-    return [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, use)]
+    names = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name))
+    return [name.id for name in sorted(names, key=attrgetter("lineno", "col_offset")) if isinstance(name.ctx, use)]
 
 
 def _sharing_variables(tree: ast.AST, loop: ast.AST) -> list[ast.AST]:
@@ -103,7 +104,7 @@ def _simple(statements: Sequence[ast.stmt]) -> Iterator[ast.AST]:
         if isinstance(statement, ast.With):
             yield from (*statement.items, *_simple(statement.body))
         elif isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Name):
-            yield from (ast.Name(statement.target.id, ast.Load()), statement)
+            yield from (ast.copy_location(ast.Name(statement.target.id, ast.Load()), statement), statement)
         else:
             yield statement
 

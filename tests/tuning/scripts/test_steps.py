@@ -193,6 +193,7 @@ def test_a_plain_loop(tmp_path, calls, source):
             "total += x.sum().detach()\nx.sum().backward()\nopt.step()",
             "x, total = graphed_step(x, total)",
         ),
+        ("y = x[:, :1]\ntorch.dist(model(x), y).backward()\nopt.step()", "graphed_step(x, y)"),
         ("loss = train(x)\ntotal += loss.item()", "loss = graphed_step(x)"),
         ("number = report(x)\ntotal += number", "number = graphed_step(x)"),
         ("loss = model(x).sum()\ntotal += loss.item()\nloss.backward()\nopt.step()", None),
