@@ -6,16 +6,26 @@ import re
 import numpy as np
 import pytest
 
-import tcwork as tc
 from tcwork.course.lessons import l05_wmma
 from tcwork.emulator import launch
-from tcwork.kinds.gemm.experiment import Gemm, rung_source
+from tcwork.kinds.gemm.experiment import rung_source
 from tcwork.kinds.wmma.experiment import FRAGMENTS, Wmma, tile_sizes, wmma_source
 from tcwork.sources.choice import replay_source
 from tests.emulator.support import RUNGS, compile_ptx, line_of, mutated, run_matmul, run_rung
 from tests.support.lessons import PATHS, solutions
 
 pytestmark = pytest.mark.compiler
+# `measurement.profile["bank_conflicts"]` of `tc.Gemm("1024x1024x1024", rung=...)`, from an H100's counters.
+COUNTED_AT_1024 = {
+    "plain": 166_898,
+    "warp-tile": 70_407,
+    "shared": 3_735_552,
+    "padded": 65_536,
+    "async": 65_536,
+    "large": 65_835,
+    "pipelined": 65_843,
+    "swizzled": 0,
+}
 SOLUTIONS = {
     name: code.partition("\n")[2]
     for path in PATHS.values()
@@ -42,7 +52,7 @@ def test_a_rung_is_right_and_has_the_bank_conflicts_that_an_h100_counted(rung):
     each_step = sum(access.bank_conflicts for access in in_loop)
     at_the_end = sum(access.bank_conflicts for access in shared) - each_step
     ours = (each_step * 1024 // k + at_the_end) * (1024 // bm) * (1024 // bn)
-    counted = tc.run(Gemm(rung=rung, m=1024, n=1024, k=1024)).measurement.profile["bank_conflicts"]
+    counted = COUNTED_AT_1024[rung]
     if rung == "plain":  # the counter has only the waits of one block for the L1 traffic of another
         assert ours == 0
     else:
