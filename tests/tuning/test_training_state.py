@@ -1,6 +1,7 @@
 """Nothing is lost: after tuning, everything is as it would be after one plain call."""
 
 import ctypes
+import gc
 import random
 
 import numpy as np
@@ -209,3 +210,28 @@ def test_pasted_lines_keep_a_fused_optimizer_right():
         return training.model[0].weight
 
     torch.testing.assert_close(weight_after_pasting(True), weight_after_pasting(False), atol=1e-4, rtol=0)
+
+
+@pytest.mark.torch
+def test_the_copies_of_the_weights_are_freed_without_a_garbage_collection():
+    def large_storages():
+        storages = (each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor)
+        return {storage.data_ptr() for storage in storages if storage.nbytes() == 4 * 333 * 64}
+
+    layer, x, clock = nn.Linear(64, 333), torch.randn(8, 64), Clock()
+    optimizer = torch.optim.Adam(layer.parameters())
+
+    def step():
+        layer(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        clock.spend(10)
+
+    step()
+    gc.disable()
+    try:
+        before = large_storages()
+        assert tune(step, clock).runs > 1
+        assert large_storages() == before
+    finally:
+        gc.enable()

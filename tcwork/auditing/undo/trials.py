@@ -322,6 +322,7 @@ class Trials:
                 raise TcworkError(f"The repeated calls could not all be undone ({message_for(error)}).") from error
         shared = (found.name for found in self.variables.changes() if self.others.covers(found))
         self.lost = [*self.tensors.lost(), *shared]
+        self.tensors = TensorCopies()  # frees the copies now, and not whenever Python next collects its cycles
         if interrupt:
             raise interrupt
 
