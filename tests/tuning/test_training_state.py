@@ -214,9 +214,8 @@ def test_pasted_lines_keep_a_fused_optimizer_right():
 
 @pytest.mark.torch
 def test_the_copies_of_the_weights_are_freed_without_a_garbage_collection():
-    def large_storages():
-        storages = (each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor)
-        return {storage.data_ptr() for storage in storages if storage.nbytes() == 4 * 333 * 64}
+    def copies_as_bytes():
+        return {id(each) for each in gc.get_objects() if type(each) is torch.Tensor and each.numel() == 4 * 333 * 64}
 
     layer, x, clock = nn.Linear(64, 333), torch.randn(8, 64), Clock()
     optimizer = torch.optim.Adam(layer.parameters())
@@ -230,8 +229,8 @@ def test_the_copies_of_the_weights_are_freed_without_a_garbage_collection():
     step()
     gc.disable()
     try:
-        before = large_storages()
+        before = copies_as_bytes()
         assert tune(step, clock).runs > 1
-        assert large_storages() == before
+        assert copies_as_bytes() == before
     finally:
         gc.enable()
