@@ -58,7 +58,8 @@ def evidence(rung: str, m: int = 4096, n: int = 4096, k: int = 4096) -> None:
 
 def overview(m: int = 4096, n: int = 4096, k: int = 4096, *, up_to: str = "split") -> None:
     """Shows each rung's rate, against cuBLAS and the GPU's published peak."""
-    rungs = [*OUR_RUNGS[: OUR_RUNGS.index(_pair(Gemm(rung=up_to))[1].rung) + 1], "cublas"]
+    _, last = _pair(Gemm(rung=up_to))
+    rungs = [*OUR_RUNGS[: OUR_RUNGS.index(last.rung) + 1], "cublas"]
     show_comparison(compare({rung: Gemm(rung=rung, m=m, n=n, k=k) for rung in rungs}), _rates, None)
 
 
@@ -153,11 +154,11 @@ def _rates(runs: Comparison) -> go.Figure:
     )
 
 
-def _launched_plan(result: Result) -> tuple[Plan, list[int]] | None:
-    """The plan that ran, and the multiply-adds of each of its blocks."""
+def _launched_plan(result: Result) -> tuple[Plan | None, list[int]]:
+    """The plan that ran, if one did, and the multiply-adds of each of its blocks."""
     launch, gemm = result.measurement.resources or {}, result.experiment
     if "bm" not in launch or not isinstance(gemm, Gemm):
-        return None
+        return None, []
     plan = Plan._make(launch[name] for name in Plan._fields)
     m, n, k = gemm.padded_sizes
     (rows, columns), clusters = plan.tiles(m, n), launch["blocks"] // plan.blocks
@@ -170,18 +171,16 @@ def _work_of_each_sm(runs: Comparison) -> go.Figure:
     canvas, sms, y = Canvas(), runs[0].device.multiprocessors or 1, 0.0
     busy, idle = Paint(GREEN, "An SM's share of the math"), Paint(BLANK.fill, "An idle SM")
     launches = [_launched_plan(result) for result in runs]
-    most = max((max(launch[1]) for launch in launches if launch), default=1)
-    for rung, result, launch in zip(runs.labels, runs, launches, strict=True):
+    most = max((each for _, work in launches for each in work), default=1)
+    for rung, result, (plan, work) in zip(runs.labels, runs, launches, strict=True):
         said = words.duration(result.gpu_us) if result.gpu_us else words.outcome(result)
-        work = launch[1] if launch else []
-        if launch:
-            plan = launch[0]
+        if plan:
             splits = f", with K split {plan.splits} ways" if plan.splits > 1 else ""
             said += f". Tiles of {plan.bm} × {plan.bn}{splits}, on {len(work)} of {sms} SMs"
         canvas.text(0, y + 0.5, f"{rung}: {said}", 13, "right", bold=True)
         heights = [round(5 * each / most, 2) for each in work]
         y += 1.2 + max([0.3, *heights])
-        for sm in range(sms if launch else 0):
+        for sm in range(sms if plan else 0):
             height, paint = (heights[sm], busy) if sm < len(work) else (0.12, idle)
             canvas.box(sm, round(y - height, 2), 1, height, paint)
         y += 0.5

@@ -214,8 +214,15 @@ class Candidates:
                 loop = pasted.EACH_LAYER.format(test=test, mark=_PADDING_MARK, wrapper="with_padding")
                 lines = [loop.format(model=name) for name in _holding(calls, self.survey.callers.models)]
             title = f"Pad {size:,} to {size + -size % 8:,} in each call"
-            described = f"pad-{size}", title, "\n".join(lines), _places(calls), (pasted.WRAP_FORWARD, pasted.PADDED)
-            yield Candidate(*described, (_PADDING_MARK,), padded=frozenset(layers))
+            yield Candidate(
+                f"pad-{size}",
+                title,
+                "\n".join(lines),
+                _places(calls),
+                definitions=(pasted.WRAP_FORWARD, pasted.PADDED),
+                marks=(_PADDING_MARK,),
+                padded=frozenset(layers),
+            )
 
     def _cudnn_attention(self) -> Iterator[Candidate]:
         others = [

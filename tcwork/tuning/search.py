@@ -89,9 +89,16 @@ class Search:
         )
         suits_a_graph = is_host_busy and has_short_kernels and machine.device.type == graphs.DEVICE_TYPE
         fused = [*self._fused, *(optimizer for candidate in self.kept for optimizer in candidate.optimizers)]
-        optimizers = self._optimizers, [name for name, optimizer in self._optimizers.items() if optimizer not in fused]
-        about_the_step = self._runner.own_name, *optimizers, not self._runner.settings.in_a_loop, suits_a_graph
-        return Candidates(self.survey, machine.gpu, machine.device.type, *about_the_step)
+        return Candidates(
+            self.survey,
+            machine.gpu,
+            machine.device.type,
+            self._runner.own_name,
+            self._optimizers,
+            unfused=[name for name, optimizer in self._optimizers.items() if optimizer not in fused],
+            wraps_the_step=not self._runner.settings.in_a_loop,
+            suits_a_graph=suits_a_graph,
+        )
 
     @property
     def rejected(self) -> list[Trial]:

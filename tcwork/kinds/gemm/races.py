@@ -46,30 +46,34 @@ def _layers() -> list[Shape]:
 
 
 def _race_of_every_rung(m: int, n: int, k: int) -> Probe:
-    text = f"""\
+    def text(rungs: Sequence[str]) -> str:
+        return f"""\
 from tcwork import Gemm
 
-cublas, rungs = Gemm(m={m}, n={n}, k={k}), {OUR_RUNGS}
+cublas, rungs = Gemm(m={m}, n={n}, k={k}), {rungs}
 readings = dict(zip(rungs, race(cublas, [cublas.replace(rung=rung) for rung in rungs], rounds=3)))
 """
-    parts = tuple(text.replace(str(OUR_RUNGS), str([rung])) for rung in OUR_RUNGS)
-    return Probe(f"ladder-{m}x{n}x{k}", text, parts=parts, cuda=_EVERY_RUNG)
+
+    parts = tuple(text([rung]) for rung in OUR_RUNGS)
+    return Probe(f"ladder-{m}x{n}x{k}", text(OUR_RUNGS), parts=parts, cuda=_EVERY_RUNG)
 
 
 def _race_of_best(name: str, shapes: Sequence[Shape]) -> Probe:
-    text = f"""\
+    def text(some: Sequence[Shape]) -> str:
+        return f"""\
 import torch
 from tcwork import Gemm
 from tcwork.kinds.gemm.experiment import best_rung
 
 best, readings = best_rung(torch.cuda.get_device_capability()), {{}}
-for m, n, k in {shapes}:
+for m, n, k in {some}:
     cublas = Gemm(m=m, n=n, k=k)
     (readings[f"{{m}}x{{n}}x{{k}}"],) = race(cublas, [cublas.replace(rung=best)], rounds=1)
 """
+
     starts = range(0, len(shapes), _SHAPES_IN_A_PART)
-    parts = tuple(text.replace(str(shapes), str(shapes[start : start + _SHAPES_IN_A_PART])) for start in starts)
-    return Probe(name, text, parts=parts, cuda=_EVERY_RUNG)
+    parts = tuple(text(shapes[start : start + _SHAPES_IN_A_PART]) for start in starts)
+    return Probe(name, text(shapes), parts=parts, cuda=_EVERY_RUNG)
 
 
 RACES = {shape: _race_of_every_rung(*shape) for shape in BENCH_SHAPES}
