@@ -69,6 +69,14 @@ class Iterations:
     def on_end(self) -> None:
         """Called at the end of each iteration."""
 
+    @property
+    def needs_model_calls(self) -> bool:
+        """Whether `on_call` is wanted in a loop that trains. Following the calls slows each layer a little."""
+        return False
+
+    def on_call(self, model: nn.Module) -> None:
+        """Called before each call of a module from outside any other."""
+
     def on_loss(self, loss: torch.Tensor) -> None:
         """Called after each backward pass."""
 
@@ -121,6 +129,8 @@ class Iterations:
             self.wrap(mixin, "generate", self._generate)
 
     def _forward(self, call: partial[Any], kind: Event = Event.FORWARD) -> Any:
+        if kind == Event.FORWARD and not self._is_loading:
+            self.on_call(call.args[0])
         was_inside, self._is_in_a_model = self._is_in_a_model, True
         try:
             output = call()
@@ -136,7 +146,8 @@ class Iterations:
         return self._forward(call, Event.GENERATE)
 
     def _backward(self, call: partial[Any]) -> None:
-        self._forward_patch.close()
+        if not self.needs_model_calls:
+            self._forward_patch.close()
         loss = call.args[0] if call.args else None
         call()
         if isinstance(loss, torch.Tensor):
@@ -155,7 +166,8 @@ class Iterations:
 
     def _after_an_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._is_ours():
-            self._forward_patch.close()
+            if not self.needs_model_calls:
+                self._forward_patch.close()
             weights = (weight for group in optimizer.param_groups for weight in group["params"])
             self._note(Event.UPDATE, optimizer, next(weights, None))
 

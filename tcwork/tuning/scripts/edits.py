@@ -11,17 +11,22 @@ import re
 import symtable
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
+from tcwork.diagnosis import pasted
 from tcwork.diagnosis.switches import CUDA_GRAPH
 from tcwork.tuning.scripts import sources
 from tcwork.tuning.scripts.runs import Timing
-from tcwork.tuning.scripts.sources import Position, calls_of, end_of
+from tcwork.tuning.scripts.sources import Position, call_at, calls_of, end_of
 
 Keywords = Mapping[str, object]
 
 _GRAPHED_STEP = "graphed_step"
+_AUTOCAST_WRAPPERS = {"autocast-bf16": "autocast_to_bf16", "autocast-fp16": "autocast_to_fp16"}
+_MOST_CALLS = 6  # that are edited one by one
 _SETTINGS: dict[str, dict[str, Keywords]] = {
     "lightning": {"autocast-bf16": {"precision": "bf16-mixed"}, "autocast-fp16": {"precision": "16-mixed"}},
     "transformers": {"autocast-bf16": {"bf16": True}, "autocast-fp16": {"fp16": True}, "tf32": {"tf32": True}},
@@ -89,7 +94,8 @@ class Editor:
         definitions = [*([] if "torch" in self._names else ["import torch"]), *definitions]
         symbols = symtable.symtable("\n".join([*definitions, code]), "", "exec").get_symbols()
         needed = {symbol.get_name() for symbol in symbols if not symbol.is_local()}
-        if indent.strip() or needed - {*self._names, *dir(builtins)}:  # the first if it shares its line
+        # The first if it shares its line.
+        if indent.strip() or needed - {*self._names, *dir(builtins), *_AUTOCAST_WRAPPERS.values()}:
             return None
         outer = next(node for node in sources.parse(place.unit, text).body if (node.end_lineno or 0) >= place.line)
         top = min(node.lineno for node in (outer, *getattr(outer, "decorator_list", ())))
@@ -104,13 +110,42 @@ class Editor:
         where = f"before {place if code else place._replace(line=top)}"
         return Form("\n".join([*definitions, code]), where, edits)
 
-    def as_one_graph(self, order: int) -> Form | None:
-        """Moves the step out of the loop's body, into a function that is replayed as a CUDA graph."""
+    def at_the_calls(self, id: str, definitions: Sequence[str]) -> Form | None:
+        """Autocast around the loop's own calls of its models, which leaves evaluation and export as they are."""
+        wrapper, ends = _AUTOCAST_WRAPPERS.get(id), sorted(filter(None, self._timing.model_calls))
+        wraps_models = wrapper and pasted.MAP_TENSORS in definitions
+        if not wraps_models or not all(self._timing.model_calls) or not 0 < len(ends) <= _MOST_CALLS:
+            return None
+        needed = [each for each in definitions if each not in (pasted.WRAP_FORWARD, pasted.WRAP_OWN_FORWARD)]
+        edits, lines = list[Edit](), list[str]()
+        for unit, ends_in_it in groupby(ends, key=attrgetter("unit")):
+            text = self._units.get(unit, "")
+            calls = [call for end in ends_in_it if (call := call_at(end, sources.parse(unit, text)))]
+            if not calls or not (form := self.as_lines(needed, "", 0, Position(unit, calls[0].lineno, 0))):
+                return None
+            edits, lines = [*edits, *form.edits], [*lines, f"# {form.where}\n{form.line}"]
+            for call in calls:
+                start = Position(unit, call.func.lineno, call.func.col_offset)
+                edits += [Edit(start, f"{wrapper}("), Edit(end_of(call.func, unit), ")")]
+                model = ast.unparse(call.func)
+                lines.append(f"{wrapper}({model})(...)  # at {start}, in place of {model}(...)")
+        return Form("\n".join(lines), "at " + ", ".join(dict.fromkeys(map(str, ends))), edits)
+
+    def as_one_graph(self, order: int, others: Sequence[Edit] = ()) -> Form | None:
+        """Moves the step out of the loop's body, into a function that is replayed as a CUDA graph.
+
+        The form includes the other edits, of which those within the step move with it.
+        """
         if not (span := self._timing.span) or not (loop := self._timing.loop):
             return None
         if not (text := self._units.get(loop.unit)) or _GRAPHED_STEP in text:
             return None
-        moved = "".join(_lines(text)[span.first_line - 1 : span.last_line])
+        first, end = Position(loop.unit, span.first_line, 0), Position(loop.unit, span.last_line + 1, 0)
+        within = [edit for edit in others if first <= edit.start < end]
+        removed, moved = (
+            "".join(_lines(each)[span.first_line - 1 : span.last_line])
+            for each in (text, edited_units(within).get(loop.unit, text))
+        )
         indent = moved[: len(moved) - len(moved.lstrip())]
         body = "".join(line.removeprefix(indent) for line in _lines(re.sub("\r\n?", "\n", moved).rstrip()))
         body += f"\nreturn {', '.join(span.outputs.values())}" if span.outputs else ""
@@ -127,9 +162,9 @@ class Editor:
         if not form:
             return None
         call = f"{', '.join(span.outputs)} = {call}" if span.outputs else call
-        replacement = Edit(Position(loop.unit, span.first_line, 0), indent + call, len(_bytes(moved.rstrip("\r\n"))))
+        replacement = Edit(first, indent + call, len(_bytes(removed.rstrip("\r\n"))))
         line = f"{form.line}\n{call}  # in the loop, in place of lines {span.first_line} to {span.last_line}"
-        return Form(line, form.where, [*form.edits, replacement])
+        return Form(line, form.where, [*(edit for edit in others if edit not in within), *form.edits, replacement])
 
     def _options_call(self) -> Position | None:
         """The call that makes the `Trainer` or its arguments: the only one, or the last one before the training."""
@@ -148,8 +183,8 @@ class Editor:
         for end in dict.fromkeys(ends):
             if end is None or not (text := self._units.get(end.unit)):
                 return None
-            calls = (node for node in ast.walk(sources.parse(end.unit, text)) if isinstance(node, ast.Call))
-            call = next(call for call in calls if end_of(call, end.unit) == end)
+            if not (call := call_at(end, sources.parse(end.unit, text))):
+                return None
             edits += _with_keywords(call, end, text, keywords)
             places.append(f"in {ast.unparse(call.func)}(...), {end._replace(line=call.lineno)}")
         line = ", ".join(f"{name}={_literal(value)}" for name, value in keywords.items())

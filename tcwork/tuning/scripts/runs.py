@@ -9,7 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
@@ -75,6 +75,7 @@ class Timing:
     units: dict[str, str]  # the text of all of the user's that were loaded
     names: set[str]  # the variables at `place`
     span: Span | None = None
+    model_calls: Sequence[Position | None] = ()  # of an iteration; None for one that no edit can reach
     pauses: int = 0  # how many iterations `paused` covers
     no_graph: str = ""  # why `graphed` has captured nothing
     has_a_scaler: bool = False

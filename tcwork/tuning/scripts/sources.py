@@ -88,6 +88,11 @@ def calls_of(name: str, tree: ast.AST) -> list[ast.Call]:
     return [call for call in calls if name in (getattr(call.func, "id", None), getattr(call.func, "attr", None))]
 
 
+def call_at(end: Position, tree: ast.AST) -> ast.Call | None:
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    return next((call for call in calls if end_of(call, end.unit) == end), None)
+
+
 def end_of(call: ast.expr, unit: str) -> Position:
     return Position(unit, call.end_lineno or 0, call.end_col_offset or 0)
 

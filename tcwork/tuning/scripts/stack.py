@@ -12,10 +12,12 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from torch import nn
+
 from tcwork.auditing.capture.callers import own_attributes
 from tcwork.auditing.undo import frames
 from tcwork.tuning.scripts import sources
-from tcwork.tuning.scripts.sources import Position, calls_of, end_of, unit_of
+from tcwork.tuning.scripts.sources import Position, call_at, calls_of, end_of, unit_of
 
 _TCWORK = f"{Path(__file__).parents[2]}{os.sep}"
 COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp)
@@ -26,7 +28,7 @@ _TRAINERS = {"Trainer._inner_training_loop": "transformers", "Trainer._fit_impl"
 class Stack:
     def __init__(self, edited: Mapping[str, str], root: FrameType | None = None) -> None:
         self._edited, self._root = edited, root  # the frame that runs the script
-        self.tree = cache(self._tree)
+        self.tree, self.is_edited = cache(self._tree), bool(edited)
 
     def frames(self) -> list[FrameType]:
         """The user's frames, from the outermost."""
@@ -53,8 +55,19 @@ class Stack:
     def call_of(self, name: str) -> Position | None:
         """The end of the user's innermost running call, if it calls something of this name."""
         for end in map(_running, self.frames()[-1:]):
-            if any(end_of(call, end.unit) == end for call in calls_of(name, self.tree(end.unit))):
+            if (call := call_at(end, self.tree(end.unit))) and call in calls_of(name, call):
                 return end
+        return None
+
+    def call_to(self, model: nn.Module) -> Position | None:
+        """The end of the user's innermost running call, if it calls this model, and is not in a model's own code."""
+        for frame in self.frames()[-1:]:
+            variables, end = frame.f_globals | dict(frame.f_locals), _running(frame)
+            if isinstance(variables.get("self"), nn.Module) and frame.f_code.co_name != "training_step":
+                return None  # which may be exported
+            call = call_at(end, self.tree(end.unit))
+            if call and not any(isinstance(node, ast.Call) for node in ast.walk(call.func)):
+                return end if eval(ast.unparse(call.func), variables) is model else None
         return None
 
     def _from_the_root(self) -> list[FrameType]:

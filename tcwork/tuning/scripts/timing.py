@@ -44,6 +44,7 @@ class Timer(Iterations):
         self._losses: list[torch.Tensor] = []
         self._loss: torch.Tensor | None = None
         self._loops: list[Position] | None = None  # around all the events of this iteration
+        self._model_calls: list[Position | None] = []  # of this iteration
         self._found: dict[str, Any] = {}
         self._set_in_the_loop: set[str] = set()  # the attributes that it assigns, and the setters that it calls
         self._epoch = 0  # the iterations until workers were started again
@@ -76,6 +77,14 @@ class Timer(Iterations):
         if isinstance(built, torch.optim.SGD):  # with `fused=True` alone, it fails once a layer is unfrozen
             self._calls[id(built)] = None
 
+    @property
+    def needs_model_calls(self) -> bool:
+        return not self._stack.is_edited and (self.kind < Event.UPDATE or self.count < 2)
+
+    def on_call(self, model: torch.nn.Module) -> None:
+        if not self._stack.is_edited and self.count < 2 and next(model.parameters(), None) is not None:
+            self._model_calls.append(self._stack.call_to(model))
+
     def on_loss(self, loss: torch.Tensor) -> None:
         if self._loss is None and loss.numel() == 1:
             self._loss = loss
@@ -107,7 +116,7 @@ class Timer(Iterations):
             self._waits.append(self.loading.copy())
         self._marks.append(_mark(self.device.type == "cuda"))
         self._losses += [] if self._loss is None else [self._loss]
-        self._loss = self._loops = None
+        self._loss, self._loops, self._model_calls = None, None, []
         self.loading.clear()
         if self.count <= (1 if self.kind == Event.GENERATE else _WARM_UP):
             self._start = time.perf_counter()
@@ -167,6 +176,7 @@ class Timer(Iterations):
         return {
             "names": {*frame.f_locals} - {"torch"} | {*frame.f_globals} if frame else set(),  # definitions are global
             "loop": loop,
+            "model_calls": list(dict.fromkeys(self._model_calls)),
             "place": place,
             "framework": framework,
             "options_class": type(trainer.args if framework == "transformers" else trainer).__name__,

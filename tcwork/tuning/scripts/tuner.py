@@ -20,7 +20,7 @@ from tcwork.sources.machine import find_gpu, has_torch, require_recent_torch
 from tcwork.tuning import Settings
 from tcwork.tuning.report import ScriptTuning, Trial, Tuning
 from tcwork.tuning.scripts import sources
-from tcwork.tuning.scripts.edits import Editor, Form, diff_of, edited_units
+from tcwork.tuning.scripts.edits import Edit, Editor, Form, diff_of, edited_units
 from tcwork.tuning.scripts.runs import Job, Runs, ScriptFailed, Timing, running
 
 _LEAST_GAIN = 0.05  # two processes of one script differ by a few percent
@@ -71,7 +71,7 @@ def tune_script(job: Job, settings: Settings) -> ScriptTuning:
         check = _Check(runs, Editor(timing), found, timing, timing)
         check.run()
     changes, seconds = [change.trial for change in check.kept], time.monotonic() - start
-    diff, folder = diff_of(_edited(check.kept))
+    diff, folder = diff_of(check.edited(check.kept))
     ids = {*check.rejected, *(trial.id for trial in changes)}
     warnings = [*found.warnings, *([found.problem] if found.problem and changes else [])]
     warnings += [_PAUSED.format(timing.paused)] if timing.paused > _NOTABLE_PAUSES else []
@@ -147,16 +147,25 @@ class _Check:
         is_shown = trial.is_inexact and any(change.forms)
         return replace(trial, line=change.form.line, where=change.form.where) if is_shown else trial
 
+    def edited(self, changes: list[_Change]) -> dict[str, str]:
+        edits = [edit for change in changes if change.trial.id != CUDA_GRAPH.id for edit in change.form.edits]
+        is_graphed = any(change.trial.id == CUDA_GRAPH.id for change in changes)
+        return edited_units(graph.edits if is_graphed and (graph := self._one_graph(edits)) else edits)
+
+    def _one_graph(self, others: Sequence[Edit] = ()) -> Form | None:
+        return self.editor.as_one_graph(len(self.found.code) + 1, others)
+
     def _change(self, trial: Trial) -> _Change:
         lines = self.editor.as_lines(trial.definitions, trial.statements, 1 + self.found.code.find(trial.statements))
+        at_the_calls = self.editor.at_the_calls(trial.id, trial.definitions)
         trial = trial if trial in self.found.changes else replace(trial, reason="", was_tried=True)
-        return _Change(trial, [self.editor.as_a_setting(trial.id), lines])
+        return _Change(trial, [self.editor.as_a_setting(trial.id), at_the_calls, lines])
 
     def _try_with_graphs(self, changes: list[_Change]) -> None:
         """Tries the changes, and if the step waits for Python, a graph of all of it in place of the models' graphs."""
         seen = {trial.id: trial for trial in (*self.found.changes, *self.found.rejected)}
         is_promising = _OF_MODELS in seen and not seen[_OF_MODELS].is_inexact
-        if not is_promising or not (form := self.editor.as_one_graph(len(self.found.code) + 1)):
+        if not is_promising or not (form := self._one_graph()):
             self._try_together(changes)
             return
         added = [change for change in changes if change.trial.id != _OF_MODELS]
@@ -217,7 +226,7 @@ class _Check:
             return False
         setup = [*self.kept, *added]
         try:
-            timing = self.runs.run(f"checking {', '.join(trial.title for trial in trials)}", edited=_edited(setup))
+            timing = self.runs.run(f"checking {', '.join(trial.title for trial in trials)}", edited=self.edited(setup))
         except ScriptFailed as error:
             reason = f"The edited script did not run: {error.cause[:200]}"
             self.rejected |= {trial.id: replace(trial, reason=reason) for trial in trials}
@@ -240,10 +249,6 @@ class _Check:
 
     def _leave_out(self, trials: list[Trial], reason: str) -> None:
         self.rejected |= {trial.id: replace(trial, reason=reason, was_tried=False) for trial in trials}
-
-
-def _edited(changes: list[_Change]) -> dict[str, str]:
-    return edited_units(edit for change in changes for edit in change.form.edits)
 
 
 def _is_faster(new: Timing, old: Timing) -> bool:

@@ -64,7 +64,7 @@ def test_a_script_is_tuned_and_left_alone_and_its_diff_applies(tmp_path, monkeyp
     job = Job(tmp_path / "net/train.py", ["log.txt", "cpu"], machine=cpu_machine)
     tuning = tuner.tune_script(job, Settings(progress=said.append))
     assert contents(tmp_path) == before
-    assert [(change.id, change.where) for change in tuning.changes] == [("autocast-bf16", "before parts.py:4")]
+    assert [(change.id, change.where) for change in tuning.changes] == [("autocast-bf16", "at parts.py:6")]
     assert any(doing.startswith("checking Autocast") for doing in said)
     assert json.loads(json.dumps(tuning.to_dict()))["after_us"] < tuning.before_us
     subprocess.run(["patch", "-s", "-p1", "--binary"], input=str(tuning).encode(), check=True)

@@ -230,6 +230,82 @@ def test_the_step_of_a_function_for_one_epoch_keeps_its_graph(tmp_path, monkeypa
     assert edited["graphed_step_for"].cache_info().misses == 1
 
 
+def with_autocast(timing):
+    from tcwork.diagnosis import pasted
+    from tcwork.tuning.scripts.edits import Editor
+
+    autocast = pasted.AUTOCAST.format(name="bf16", dtype="bfloat16", device="cpu")
+    definitions = pasted.FUNCTOOLS, pasted.WRAP_FORWARD, pasted.MAP_TENSORS, autocast
+    return Editor(timing).at_the_calls("autocast-bf16", definitions)
+
+
+# The hook notes the type of each call's output. The last call stands for an evaluation that hands features to NumPy.
+TYPES = """
+def build():
+    model = torch.nn.Linear(4, 4)
+    model.register_forward_hook(lambda _, given, output: seen.append(output.dtype))
+    return model, torch.optim.SGD(model.parameters(), 0.01, fused=True)
+(model, opt), (critic, other) = build(), build()
+class Outer(torch.nn.ModuleList):
+    def encode(self, x): return self[0](x)
+    def training_step(self, x): return self[0](x)
+outer, nets = Outer([model]), {"é": model}
+for i, x in enumerate(loader):
+%s
+model(x)
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "places"),
+    [
+        ("y = model(x)\ny.sum().backward()\nopt.step()\ny.detach().numpy()", 1),
+        ("(nets['é'])(\n  input=x,\n).sum().backward()\nif i % 3 == 2: opt.step()", 1),
+        ("critic(model(x)).sum().backward(); other.step()\ncritic(model(x)).sum().backward(); opt.step()", 4),
+        ("torch.nn.BCELoss()(model(x).sigmoid(), x.sigmoid()).backward(); opt.step()", 1),
+        ("with torch.no_grad(): model(x).numpy()", 1),
+        ("outer.training_step(x).sum().backward(); opt.step()", 1),
+        ("outer.encode(x).sum().backward(); opt.step()", 0),
+        ("sum(map(model, x)).sum().backward(); opt.step()", 0),
+        ("nets.get('é')(x).sum().backward(); model(x).sum().backward(); opt.step()", 0),
+    ],
+)
+def test_autocast_goes_around_the_loops_own_calls_and_no_other(tmp_path, body, places):
+    from tcwork.tuning.scripts.edits import edited_units
+
+    unit, timing, written = timed(tmp_path, SETUP + TYPES % textwrap.indent(body, "  "))
+    form = with_autocast(timing)
+    assert bool(form) == bool(places)
+    if form:
+        exec(text := edited_units(form.edits)[unit], edited := {"seen": []})
+        assert edited["seen"] == [torch.bfloat16] * (len(written["seen"]) - 1) + [torch.float32]
+        assert (text.count("autocast_to_bf16("), "wrap_forward" in text) == (1 + places, False)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [EPOCHS, TYPES % "  loss = model(x).sum()\n  opt.zero_grad(); loss.backward()\n  opt.step()"],
+    ids=["epochs", "flat"],
+)
+def test_autocast_moves_with_the_step_into_its_graph(tmp_path, monkeypatch, source):
+    from tcwork.tuning import graphs
+    from tcwork.tuning.scripts.edits import Editor, edited_units
+    from tests.support.tuning import fake_graphs
+
+    def weights(edits):
+        exec(edited_units(edits)[unit], edited := {"seen": None})
+        return edited["model"].weight
+
+    source = source.replace("seen.append(output.dtype)", "None")
+    unit, timing, written = timed(tmp_path, SETUP + source)
+    edits = with_autocast(timing).edits
+    fake_graphs(monkeypatch)
+    graphs.outcomes.clear()
+    assert torch.equal(weights(Editor(timing).as_one_graph(0, edits).edits), weights(edits))
+    assert list(graphs.outcomes) == [""]
+    assert not torch.equal(weights(edits), written["model"].weight)
+
+
 def test_a_local_that_a_later_epoch_brings_keeps_the_step_in_place(tmp_path):
     source = EPOCHS.replace("* scale", "* (late if scale > 1 else 1)").replace(
         "    for x", "    if scale > 1: late = 2\n    for x"
