@@ -55,7 +55,8 @@ for each_layer in {{model}}.modules():
 AS_CONV2D = """\
 def as_conv2d(forward):
     def convolve(layer, input):
-        if input.dim() != 3 or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
+        is_plain = input.dim() == 3 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+        if not is_plain or torch._C._are_functorch_transforms_active():  # vmap has no such layout
             return forward(layer, input)
         x = input.unsqueeze(2).contiguous(memory_format=torch.channels_last)
         geometry = (1, *layer.stride), (0, *layer.padding), (1, *layer.dilation), layer.groups
@@ -69,7 +70,7 @@ IN_LAYOUT = """\
 def in_{layout}(forward):
     def convolve(layer, *args, **kwargs):
         # The weights keep their layout, so checkpoints and optimizers are not affected.
-        if args and args[0].dim() == {dims}:
+        if args and args[0].dim() == {dims} and not torch._C._are_functorch_transforms_active():  # such as vmap
             args = args[0].contiguous(memory_format=torch.{layout}), *args[1:]
         return forward(layer, *args, **kwargs)
 

@@ -220,6 +220,15 @@ def test_a_padded_model_in_channels_last_is_saved_whole_copied_scripted_and_comp
     assert torch.equal(torch.jit.script(model)(x), expected)
 
 
+@pytest.mark.parametrize("rank", CHANNELS_LAST)
+def test_a_model_in_channels_last_still_gives_per_sample_gradients(rank):
+    model, x = getattr(nn, f"Conv{rank}d")(4, 4, 3), torch.randn(5, 2, 4, *[6] * rank)
+    gradients = torch.vmap(torch.func.grad(lambda sample: model(sample).square().sum()))
+    expected = gradients(x)
+    exec(CHANNELS_LAST[rank].change(model="model").line, {"torch": torch, "model": model})
+    torch.testing.assert_close(gradients(x), expected)
+
+
 def test_a_compiled_model_under_graphed_trains_as_it_is(device):
     def train(uses_graphs):
         torch.manual_seed(0)
