@@ -16,7 +16,7 @@ from tcwork.model.files import read_source
 from tcwork.model.probe import Probe, ProbeResult
 from tcwork.model.spelling import suggestion
 from tcwork.sources.choice import current_source
-from tcwork.ui import blocks, words
+from tcwork.ui import blocks, tunings, words
 from tcwork.ui.blocks import listing
 from tcwork.ui.display import show_figure, show_html
 from tcwork.ui.plots.results import Bar, Segment, stacked_bars
@@ -77,13 +77,13 @@ def show_steps() -> None:
     steps = {"As written": (), **{fix: (fix,) for fix in FIXES}, "All four": FIXES}
     times = {label: readings[" ".join(fixes)] for label, fixes in steps.items()}
     bars = [
-        Bar(label, [Segment("step", t["wall_us"], label)], words.duration(t["wall_us"])) for label, t in times.items()
+        Bar(label, [Segment("step", t["wall_us"], label)], tunings.duration(t["wall_us"])) for label, t in times.items()
     ]
-    show_figure(stacked_bars(bars, "Wall time of a step"))
+    show_figure(stacked_bars(bars, "Wall time of a step", in_ms=True))
     rows = (
         [
             label,
-            words.duration(t["wall_us"]),
+            tunings.duration(t["wall_us"]),
             f"{readings['']['wall_us'] / t['wall_us']:.2f}×",
             *(words.two_digits(t[name]) for name in ("logits", "gradient")),
         ]

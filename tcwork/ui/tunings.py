@@ -12,6 +12,7 @@ from tcwork.ui.blocks import NOTHING, Block, Tone
 
 _KEPT_HEADER = ("Kept", "Where", "Step", "Change in the results", "Precision")
 _REASON_WIDTH = 70
+_OWN_BASELINE = "Each trial times its own baseline, with the changes that were kept until then."
 
 
 def tuning_report(tuning: Tuning) -> str:
@@ -34,7 +35,9 @@ def details(tuning: Tuning) -> Block:
         shown += blocks.listing("Paste these lines once the model is built", tuning.code, "python", "tcw-whole")
     shown += blocks.joined(_suggestion(suggestion, tuning) for suggestion in tuning.suggestions)
     if tuning.rejected and not tuning.problem:
-        shown += _table("tcw-trials tcw-rejected", ("Rejected", "Step", "Why"), map(_rejected_row, tuning.rejected))
+        rows = (_rejected_row(trial, tuning) for trial in tuning.rejected)
+        shown += _table("tcw-trials tcw-rejected", ("Rejected", "Step", "Why"), rows)
+        shown += blocks.soft(_OWN_BASELINE if any(map(_times, tuning.rejected)) else "")
         shown += blocks.joined(map(_inexact, tuning.rejected))
     return shown
 
@@ -119,8 +122,10 @@ def _kept_row(change: Trial) -> list[str]:
     return [change.title, change.where, _times(change), difference, "lower" if change.costs_precision else "the same"]
 
 
-def _rejected_row(trial: Trial) -> list[blocks.Cell]:
-    reason = Block(blocks.prose(trial.reason).html, tuple(textwrap.wrap(trial.reason, _REASON_WIDTH)))
+def _rejected_row(trial: Trial, tuning: Tuning) -> list[blocks.Cell]:
+    is_needed = trial.statements and any(trial.statements in change.statements for change in tuning.changes)
+    why = f"{trial.reason} Its lines are there because a kept change needs them." if is_needed else trial.reason
+    reason = Block(blocks.prose(why).html, tuple(textwrap.wrap(why, _REASON_WIDTH)))
     return [trial.title, _times(trial), reason]
 
 

@@ -97,7 +97,7 @@ TASKS = {
         [("FP8, scaled in each call", "scaling"), ("B layout=row_major", "refused"), ("Data type=bf16", HEALTHY)],
         [
             *[("INT8 weights, widened in each call", "scaling-overhead"), ("M=8", "scaling-overhead")],
-            *[(FIX, "quantize='weight-only-fused'"), ("M=256", "too-many-tokens")],
+            *[("N=14336", "scaling-overhead"), (FIX, "quantize='weight-only-fused'"), ("M=256", "too-many-tokens")],
         ],
         [
             *[("INT8 with outliers", "int8-outliers"), ("Scale per=row", "findings: scaling-overhead")],

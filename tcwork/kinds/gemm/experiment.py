@@ -163,7 +163,7 @@ def rung_code(gemm: Gemm) -> OwnCode | None:
 PRESETS = (
     Preset("One warp per tile", Gemm(rung="warp-tile"), "tensor-cores"),
     Preset("The best WMMA rung", Gemm(rung="wmma"), "tensor-cores"),
-    Preset("Healthy: the best wgmma rung", Gemm(rung="wgmma"), "tensor-cores"),
+    Preset("Healthy: the wgmma rung", Gemm(rung="wgmma"), "tensor-cores"),
     Preset("The same, at sizes that it pads", Gemm(rung="wgmma", m=3000, n=5000, k=1000), "tensor-cores"),
     Preset("Healthy: the last rung, at those sizes", Gemm(rung="split", m=3000, n=5000, k=1000), "tensor-cores"),
     Preset("Tiles that are mostly zeros", Gemm(rung="paired", m=16), "tensor-cores"),

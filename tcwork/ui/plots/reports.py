@@ -56,8 +56,8 @@ def waterfall(tuning: Tuning) -> Figure:
     for suggestion in (each for each in tuning.suggestions if each.saved_us):
         after_us = max(tuning.after_us - suggestion.saved_us, 0)
         bars.append(_bar(f"With an edit: {suggestion.id}", "replayed", tuning.after_us, after_us, "→ about "))
-    figure = stacked_bars(bars, "Wall time of a step")
-    figure.layout.xaxis.range = (0, _ROOM_FOR_TEXT * tuning.before_us)
+    figure = stacked_bars(bars, "Wall time of a step", in_ms=True)
+    figure.layout.xaxis.range = (0, _ROOM_FOR_TEXT * tuning.before_us / 1000)
     return figure
 
 

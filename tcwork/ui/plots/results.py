@@ -108,15 +108,16 @@ def _bound_bar(label: str, bound: Bound) -> Bar:
     return Bar(f"{label}, set by {bound.by}", [segment], f"≥ {words.duration(bound.us)}")
 
 
-def stacked_bars(stacks: Sequence[Bar], quantity: str = "Kernel time") -> go.Figure:
+def stacked_bars(stacks: Sequence[Bar], quantity: str = "Kernel time", *, in_ms: bool = False) -> go.Figure:
     """A plot of horizontal bars made of segments, with the first bar on top."""
     segments: dict[str, list[tuple[int, float, float, str]]] = defaultdict(list)
+    unit, unit_us = ("ms", 1000) if in_ms else ("µs", 1)
     annotations = []
     for row, (label, parts, ending) in enumerate(stacks):
         start = 0.0
         for role, gpu_us, name in parts:
-            segments[role].append((row, start, gpu_us, f"{plain_text(name)}<br>{words.duration(gpu_us)}"))
-            start += gpu_us
+            segments[role].append((row, start, gpu_us / unit_us, f"{plain_text(name)}<br>{words.duration(gpu_us)}"))
+            start += gpu_us / unit_us
         shown = label if len(label) <= _LONGEST_LABEL else f"{label[:_LONGEST_LABEL].rsplit(' ', 1)[0]} …"
         at_row = {"y": row, "xanchor": "left", "showarrow": False}
         annotations += [
@@ -149,7 +150,7 @@ def stacked_bars(stacks: Sequence[Bar], quantity: str = "Kernel time") -> go.Fig
         margin={"l": 8, "r": 8, "t": 26, "b": 40},
         barmode="overlay",
         annotations=annotations,
-        xaxis=axis(f"{quantity} (µs)", range=[0, longest * room_for_text], fixedrange=True),
+        xaxis=axis(f"{quantity} ({unit})", range=[0, longest / unit_us * room_for_text], fixedrange=True),
         yaxis={"visible": False, "range": [len(stacks) - 0.65, -0.65], "fixedrange": True},
     )
     return go.Figure(bars, layout)
