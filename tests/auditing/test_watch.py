@@ -1,6 +1,10 @@
 """`tc.watch` finds the iterations of a loop, changes nothing, and names a slow data loader."""
 
 import functools
+import io
+import logging
+import random
+import sys
 import time
 import warnings
 
@@ -141,7 +145,21 @@ def test_the_advised_workers_run_as_printed():
     assert advice(Slow(), workers=15) == [""]
 
 
-SAMPLES, load = {}, functools.cache(abs)
+SAMPLES, load, NOISE, LOG = {}, functools.cache(abs), random.Random(0), logging.Logger("data")
+LOG.addHandler(logging.StreamHandler(io.StringIO()))
+
+
+def noisy(value):
+    return value + NOISE.random()
+
+
+def test_a_logger_or_a_librarys_generator_is_no_obstacle_to_workers():
+    class Logged(Slow):
+        def __getitem__(self, index):
+            LOG.info("loading"), print(index, file=sys.stderr)
+            return index + random.random() + torch.rand(())
+
+    assert advice(Logged()) == advice(Slow())
 
 
 def test_workers_are_not_advised_where_they_would_change_the_data(tmp_path):
@@ -165,7 +183,12 @@ def test_workers_are_not_advised_where_they_would_change_the_data(tmp_path):
         def read(self, index):
             return SAMPLES.setdefault(index, index)
 
+    class Simulated(Slow):
+        def __getitem__(self, index):
+            return noisy(index)
+
     load(0), load(1)
+    generator = torch.Generator()
     with (tmp_path / "samples").open("w") as file:
         for dataset in (
             Stream(),
@@ -173,7 +196,10 @@ def test_workers_are_not_advised_where_they_would_change_the_data(tmp_path):
             ThroughAFunction(),
             ThroughAMethod(),
             data.Subset(Slow(file=file), [0]),
-            Slow(augment=Slow(rng=torch.Generator())),
+            Slow(augment=Slow(rng=generator)),
+            Slow(augment=lambda x: x + torch.rand((), generator=generator)),
+            Slow(augment=functools.partial(noisy)),
+            data.Subset(data.ConcatDataset([Simulated()]), [0]),
         ):
             assert advice(dataset) == [""]
 

@@ -262,7 +262,7 @@ class Variables:
         if not self._is_the_users_code(code, namespace):
             self._mention(code.co_names)
             return
-        global_names, attributes = _names_in(code)
+        global_names, attributes = names_in_code(code)
         if "globals" in global_names:
             global_names |= {name for name in namespace if not name.startswith("_")}
         for name in attributes:  # an import inside a function binds no global
@@ -318,7 +318,7 @@ def _assign(found: Found, value: object) -> None:
 
 
 @cache
-def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+def names_in_code(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The globals and the attributes that it uses, with those of the functions that are defined inside it."""
     global_names, attributes = set(), set()
     for instruction in dis.get_instructions(code):
@@ -327,7 +327,7 @@ def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
         elif instruction.opcode in (*dis.hasname, *dis.hasconst) and isinstance(instruction.argval, str):  # or getattr
             attributes.add(instruction.argval)
         elif isinstance(instruction.argval, CodeType):
-            inner_globals, inner_attributes = _names_in(instruction.argval)
+            inner_globals, inner_attributes = names_in_code(instruction.argval)
             global_names |= inner_globals
             attributes |= inner_attributes
     return frozenset(global_names), frozenset(attributes)

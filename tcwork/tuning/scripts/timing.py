@@ -17,7 +17,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.data import DataLoader
 
 from tcwork.auditing.capture.iterations import Event, Iterations
-from tcwork.auditing.capture.loaders import attributes_of, loader_notes
+from tcwork.auditing.capture.loaders import loader_notes, names_read_by, settings_of
 from tcwork.tuning.graphs import WARM_UP_CALLS, outcomes
 from tcwork.tuning.scripts.runs import Timing
 from tcwork.tuning.scripts.sources import Position
@@ -46,7 +46,8 @@ class Timer(Iterations):
         self._loops: list[Position] | None = None  # around all the events of this iteration
         self._model_calls: list[Position | None] = []  # of this iteration
         self._found: dict[str, Any] = {}
-        self._set_in_the_loop: set[str] = set()  # the attributes that it assigns, and the setters that it calls
+        self._set_in_the_loop: set[str] = set()
+        self._settings: dict[DataLoader[Any], list[str]] = {}  # of the data sets, when the loop began
         self._epoch = 0  # the iterations until workers were started again
         self._ends, self._start = 0, 0.0
 
@@ -161,17 +162,17 @@ class Timer(Iterations):
 
     def _loader_facts(self, loader: DataLoader[Any], wait_us: float, wall_us: float) -> dict[str, Any]:
         facts = loader_notes(loader, wait_us, wall_us)
-        is_changed = not loader.num_workers and not self._set_in_the_loop.isdisjoint(attributes_of(loader))
-        return facts | {"obstacle": "state"} if is_changed else facts
+        has_changed = loader in self._settings and self._settings[loader] != settings_of(loader)
+        may_change = has_changed or not self._set_in_the_loop.isdisjoint(names_read_by(loader))
+        return facts | {"obstacle": "state"} if may_change and not loader.num_workers else facts
 
     def _places(self) -> dict[str, Any]:
         framework, trainer = trainer_on_the_stack()
         has_a_body = not framework and self.kind != Event.GENERATE
         loop = self._loops[-1] if self._loops and has_a_body else None
         place = _after_building(self._stack, self._weight_lines | (set() if framework else self._optimizer_lines))
-        body = ast.walk(dict(self._stack.statements())[loop]) if loop else ()
-        uses = [(node.attr, type(node.ctx)) for node in body if isinstance(node, ast.Attribute)]
-        self._set_in_the_loop = {name for name, use in uses if use is ast.Store or name.startswith("set_")}
+        self._set_in_the_loop = set(_names_set_in(dict(self._stack.statements())[loop])) if loop else set()
+        self._settings = {loader: settings_of(loader) for loader in self.loading}
         frame = place and self._stack.frame_at(place)
         return {
             "names": {*frame.f_locals} - {"torch"} | {*frame.f_globals} if frame else set(),  # definitions are global
@@ -193,6 +194,17 @@ def _after_building(stack: Stack, made: set[tuple[str, int]]) -> Position | None
             return position
     # A LightningModule may build its layers in `setup`.
     return statements[-1][0] if statements and trainer_on_the_stack()[0] else None
+
+
+def _names_set_in(loop: ast.AST) -> Iterator[str]:
+    """The variables that it assigns, also by item. Such attributes, and the setters that it calls, have a dot."""
+    for node in ast.walk(loop):
+        is_a_setter = isinstance(node, ast.Attribute) and node.attr.startswith("set_")
+        if is_a_setter or isinstance(getattr(node, "ctx", None), ast.Store):
+            target = node
+            while isinstance(target, ast.Subscript):
+                target = target.value
+            yield f".{target.attr}" if isinstance(target, ast.Attribute) else getattr(target, "id", "")
 
 
 def _restarts(loader: DataLoader[Any]) -> bool:

@@ -331,13 +331,29 @@ for x in loader:
         assert timing.has_a_scaler == timing.takes_derivatives == is_seen
 
 
-@pytest.mark.parametrize(("statement", "obstacle"), [("pass", ""), ("loader.dataset.tensors = (X,)", "state")])
+@pytest.mark.parametrize(
+    ("statement", "obstacle"),
+    [
+        ("y, other['noise'] = x, 1", ""),
+        ("loader.dataset.tensors = (X,)", "state"),
+        ("if len(seen) > 999: config['noise'] = 1", "state"),
+        ("if len(seen) > 999: scale = 2", "state"),
+        ("anneal(config)", "state"),
+    ],
+)
 def test_a_data_set_that_the_loop_changes_gets_no_workers(tmp_path, statement, obstacle):
     source = f"""
 model, opt = build()
-loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X), 4)
-for (x,) in loader:
-    model(x).sum().backward(); opt.step(); {statement}
+config, other, scale = dict(noise=0), dict(), 1
+def anneal(options): options.update(noise=len(seen))
+class Noisy(torch.utils.data.TensorDataset):
+    def __getitem__(self, index):
+        y = self.tensors[0][index]
+        return scale * y + config["noise"]
+loader = torch.utils.data.DataLoader(Noisy(X), 4)
+for x in loader:
+    model(x).sum().backward(); opt.step()
+    {statement}
 """
     assert timed(tmp_path, SETUP + source)[1].loader["obstacle"] == obstacle
 
