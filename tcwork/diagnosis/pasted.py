@@ -35,7 +35,8 @@ def wrap_own_forward(model, mark, wrapper):
 MAP_TENSORS = """\
 def map_tensors(convert, outputs):
     def visit(output):
-        if hasattr(output, "__dataclass_fields__") and hasattr(output, "__dict__"):
+        is_a_dataclass = hasattr(output, "__dataclass_fields__") and hasattr(output, "__dict__")
+        if is_a_dataclass or isinstance(output, torch.distributions.Distribution):
             vars(output).update(map_tensors(convert, vars(output)))
         return convert(output) if torch.is_tensor(output) else output
 

@@ -363,8 +363,9 @@ def _changes_only_launches(candidate: Candidate) -> bool:
 
 
 def _why_lost(times: Race) -> str:
-    if times.gain < -2 * WORTH_A_SWITCH:
-        return f"It is {-times.gain:.0%} slower."
+    loss = times.trial_us / times.baseline_us - 1  # of the times that are shown beside it
+    if min(loss, -times.gain) > 2 * WORTH_A_SWITCH:
+        return f"It is {loss:.0%} slower."
     if times.gain >= WORTH_A_SWITCH:
         return f"Its gain of {times.gain:.0%} cannot be told from the noise in {len(times.trial)} rounds."
     return "It is no faster."

@@ -43,7 +43,8 @@ def summary(tuning: ScriptTuning) -> Block:
 def details(tuning: ScriptTuning) -> Block:
     rows = [row for together in measured_together(tuning.changes) for row in _kept_rows(together)]
     shown = blocks.spaced(blocks.div("tcw-trials", blocks.table(_HEADER, rows))) if rows else NOTHING
-    shown += blocks.joined(map(blocks.soft, dict.fromkeys(change.reason for change in tuning.changes)))
+    first_with = {change.reason: change.title for change in reversed(tuning.changes) if change.reason}
+    shown += blocks.joined(blocks.soft(f"{title}: {reason}") for reason, title in reversed(first_with.items()))
     rejected = [replace(trial, line=f"# {trial.where}\n{trial.line}") for trial in tuning.rejected]
     shown += tunings.details(replace(tuning, changes=[], rejected=rejected))
     return shown + blocks.soft(_OF_THE_SEARCH if any(trial.wall_us for trial in tuning.rejected) else "")
@@ -94,9 +95,10 @@ def _headline(tuning: ScriptTuning) -> tuple[Tone, str]:
 
 def _kept_rows(together: Sequence[Trial]) -> Iterator[list[blocks.Cell]]:
     for change in together:
-        times = "with the next"
+        times = "timed with the next"
         if change.wall_us is not None:
             times = f"{duration(change.baseline_us or 0)} → {duration(change.wall_us)}"
+            times += "" if len(together) == 1 else " for both" if len(together) == 2 else f" for all {len(together)}"
         count = change.line.count("\n") + 1
         what = f"`{change.line}`" if count == 1 else f"{count} lines"
         edit = blocks.div("", blocks.prose(what)) + blocks.div("tcw-soft", blocks.prose(change.where))

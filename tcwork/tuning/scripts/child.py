@@ -83,7 +83,9 @@ class Child:
         self._send("failed", _NO_LOOP.format(lacking))
 
     def _time(self) -> tuple[Iterations, Callable[[], object]]:
-        timer: Timer = Timer(self._stack, lambda: self._finish_unless_training_is_due(timer, timer.timing))
+        timer: Timer = Timer(
+            self._stack, lambda: self._finish_unless_training_is_due(timer, timer.timing), self._job.timing
+        )
         return timer, timer.timing
 
     def _audit(self) -> tuple[Iterations, Callable[[], object]]:
@@ -114,7 +116,10 @@ class Child:
         unit, timing = sources.unit_of(file), self._job.timing
         if self._recorder and timing and timing.loop and timing.loop.unit == unit:
             return self._recorder.hooked(file, sources.parse(unit, sources.text_of(unit)), timing.loop)
-        return sources.compiled(file, self._stack.tree(unit)) if unit in self._job.edited else None
+        if unit not in self._job.edited:
+            return None
+        sources.show_as(file, self._job.edited[unit])
+        return sources.compiled(file, self._stack.tree(unit))
 
     def _build_an_optimizer(self, call: Callable[[], None]) -> None:
         self._expected = Event.UPDATE

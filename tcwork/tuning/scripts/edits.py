@@ -19,6 +19,7 @@ from typing import NamedTuple
 from tcwork.diagnosis import pasted
 from tcwork.diagnosis.switches import CUDA_GRAPH
 from tcwork.tuning.scripts import sources
+from tcwork.tuning.scripts.hazards import hazard_of, views_of_parts
 from tcwork.tuning.scripts.runs import Timing
 from tcwork.tuning.scripts.sources import Position, call_at, calls_of, end_of
 
@@ -30,15 +31,6 @@ _MOST_CALLS = 6  # that are edited one by one
 _SETTINGS: dict[str, dict[str, Keywords]] = {
     "lightning": {"autocast-bf16": {"precision": "bf16-mixed"}, "autocast-fp16": {"precision": "16-mixed"}},
     "transformers": {"autocast-bf16": {"bf16": True}, "autocast-fp16": {"fp16": True}, "tf32": {"tf32": True}},
-}
-# A check runs only the start of the loop. Where the code has one of these, a setting could break what comes later.
-_HAZARDS = {
-    # Lightning returns 16-bit tensors from every step, and NumPy has no bf16.
-    ("lightning", "autocast"): r"(?<!\.float\(\))\.cpu\(|(?<!\.float\(\)\.cpu\(\))\.numpy\(|to\(.cpu|\.predict\("
-    r"|BCELoss|binary_cross_entropy\(",
-    # Accelerate replaces the model's `forward`.
-    ("transformers", "autocast"): r"(torch\.save|(pickle|joblib|dill)\.dumps?)\((?![\w.]+\.state_dict\(\))"
-    r"|\.(jit|onnx|export)\b|deepcopy\(",
 }
 
 
@@ -56,6 +48,7 @@ class Form(NamedTuple):
     line: str  # as it is shown
     where: str
     edits: list[Edit]
+    hazard: str = ""  # why it is not safe to advise
 
 
 class Editor:
@@ -65,11 +58,18 @@ class Editor:
         units = ((unit, text) for unit, text in timing.units.items() if sources.file_of(unit).is_file())
         self._units = {unit: text for unit, text in units if sources.text_of(unit) == text}
 
+    def forms(self, id: str, definitions: Sequence[str] = (), statements: str = "", order: int = 0) -> list[Form]:
+        """The ways in which the script can take a change, the best first."""
+        lines = self.as_lines(definitions, statements, order) if statements else None
+        ways = {
+            self._timing.framework: self.as_a_setting(id),
+            "calls": self.at_the_calls(id, definitions),
+            "lines": self._with_reshapes(lines) if lines and id.startswith("channels-last") else lines,
+        }
+        return [form._replace(hazard=hazard_of(id, way, self._timing.units)) for way, form in ways.items() if form]
+
     def as_a_setting(self, id: str) -> Form | None:
-        """The change as an argument of the framework or of the optimizers, if it can safely be one."""
-        hazard = _HAZARDS.get((self._timing.framework, id.partition("-")[0]))
-        if hazard and re.search(hazard, "".join(self._timing.units.values())):
-            return None
+        """The change as an argument of the framework or of the optimizers."""
         if id == "fused-optimizer" and self.has_a_scaler:  # which fails once an older checkpoint switches that off
             return None
         if id == "fused-optimizer" and all(calls := self._timing.optimizer_calls):
@@ -83,7 +83,8 @@ class Editor:
         if self._timing.framework == "transformers" and not self._timing.loader_call:
             keywords = {f"dataloader_{name}": value for name, value in keywords.items() if name != "pin_memory"}
             return self._keywords([self._options_call()], keywords)
-        return self._keywords([self._timing.loader_call], keywords)
+        form = self._keywords([self._timing.loader_call], keywords)
+        return form and form._replace(hazard=hazard_of("data-loader", "call", self._timing.units))
 
     def as_lines(self, definitions: Sequence[str], code: str, order: int, at: Position | None = None) -> Form | None:
         """The statements in front of the loop, and their definitions in front of the function that holds it."""
@@ -91,7 +92,9 @@ class Editor:
             return None
         lines = _lines(text)
         indent = lines[place.line - 1][: place.column]
-        definitions = [*([] if "torch" in self._names else ["import torch"]), *definitions]
+        is_elsewhere = not self._timing.place or sources.file_of(self._timing.place.unit) != sources.file_of(place.unit)
+        has_torch = re.search(r"(?m)^import torch\s", text) if is_elsewhere else "torch" in self._names
+        definitions = [*([] if has_torch else ["import torch"]), *definitions]
         symbols = symtable.symtable("\n".join([*definitions, code]), "", "exec").get_symbols()
         needed = {symbol.get_name() for symbol in symbols if not symbol.is_local()}
         # The first if it shares its line.
@@ -165,6 +168,14 @@ class Editor:
         replacement = Edit(first, indent + call, len(_bytes(removed.rstrip("\r\n"))))
         line = f"{form.line}\n{call}  # in the loop, in place of lines {span.first_line} to {span.last_line}"
         return Form(line, form.where, [*(edit for edit in others if edit not in within), *form.edits, replacement])
+
+    def _with_reshapes(self, form: Form) -> Form:
+        """Adds `.reshape` in place of each `.view` that channels_last could break. It gives the same view if it can."""
+        trees = {unit: sources.parse(unit, text) for unit, text in self._units.items() if ".view(" in text}
+        ends = sorted({end for each in trees.items() for end in views_of_parts(*each, self._timing.model_parts)})
+        edits = [Edit(end._replace(column=end.column - len("view")), "reshape", len("view")) for end in ends]
+        notes = [f"# At {end}, use .reshape in place of .view" for end in ends]
+        return form._replace(line="\n".join([form.line, *notes]), edits=[*form.edits, *edits])
 
     def _options_call(self) -> Position | None:
         """The call that makes the `Trainer` or its arguments: the only one, or the last one before the training."""

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
@@ -40,9 +40,11 @@ class ScriptFailed(TcworkError):
 
     @property
     def cause(self) -> str:
-        """The first line of the script's exception, or else of the message."""
+        """The first line of the script's exception, with the code that raised it; or else the first sentence."""
         first, *others = str(self).partition(_LAST_OUTPUT)[0].split("\n")
-        return next((line for line in others if line[:1].strip()), first)
+        error = next((line[:200] for line in others if line[:1].strip()), first.partition(". ")[0])
+        code = re.findall(r'(?m)^  File ".*\n    (.*)', "\n".join(others))
+        return f"{error}, at `{code[-1][:100]}`" if code else error
 
 
 class Span(NamedTuple):
@@ -76,6 +78,7 @@ class Timing:
     names: set[str]  # the variables at `place`
     span: Span | None = None
     model_calls: Sequence[Position | None] = ()  # of an iteration; None for one that no edit can reach
+    model_parts: Collection[str] = ()  # the attribute names of their submodules
     pauses: int = 0  # how many iterations `paused` covers
     no_graph: str = ""  # why `graphed` has captured nothing
     has_a_scaler: bool = False

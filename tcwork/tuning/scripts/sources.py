@@ -113,8 +113,13 @@ def run(script: Path, args: list[str], compile_unit: Callable[[str], CodeType | 
         if any(isinstance(node, ast.ImportFrom) and node.level for node in parse(str(script), read(script)).body):
             main.__package__ = os.path.relpath(script.parent).replace(os.sep, ".").strip(".")
     for unit, text in units_of(script).items():
-        linecache.cache[unit] = len(text), None, text.splitlines(keepends=True), unit
+        show_as(unit, text)
         exec(compile_unit(unit) or compiled(unit, parse(unit, text)), vars(main))
+
+
+def show_as(file: str, text: str) -> None:
+    """Gives tracebacks, `inspect` and TorchScript this text for the file."""
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
 
 
 def compiled(unit: str, tree: ast.Module) -> CodeType:

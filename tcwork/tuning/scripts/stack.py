@@ -28,7 +28,7 @@ _TRAINERS = {"Trainer._inner_training_loop": "transformers", "Trainer._fit_impl"
 class Stack:
     def __init__(self, edited: Mapping[str, str], root: FrameType | None = None) -> None:
         self._edited, self._root = edited, root  # the frame that runs the script
-        self.tree, self.is_edited = cache(self._tree), bool(edited)
+        self.tree = cache(self._tree)
 
     def frames(self) -> list[FrameType]:
         """The user's frames, from the outermost."""

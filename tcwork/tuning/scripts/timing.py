@@ -31,9 +31,10 @@ _PAUSE = 5  # times the usual iteration: an evaluation, a checkpoint or a recomp
 
 
 class Timer(Iterations):
-    def __init__(self, stack: Stack, on_enough: Callable[[], None]) -> None:
+    def __init__(self, stack: Stack, on_enough: Callable[[], None], original: Timing | None = None) -> None:
+        """`original` is the timing of the script as written, if this is an edited one."""
         super().__init__()
-        self._stack, self._on_enough = stack, on_enough
+        self._stack, self._on_enough, self._original = stack, on_enough, original
         # The lines that were running while weights or optimizers were built.
         self._weight_lines: set[tuple[str, int]] = set()
         self._optimizer_lines: set[tuple[str, int]] = set()
@@ -55,6 +56,7 @@ class Timer(Iterations):
     def following(self) -> Iterator[None]:
         with super().following(), register_module_parameter_registration_hook(self._after_a_weight):
             self.wrap(torch.optim.Optimizer, "__init__", self._build)
+            self.wrap(torch.optim.Optimizer, "load_state_dict", self._resume)
             self.wrap(DataLoader, "__init__", self._build)
             self.wrap(torch.amp.GradScaler, "__init__", partial(self._note_that, "has_a_scaler"))
             self.wrap(torch.autograd, "grad", partial(self._note_that, "takes_derivatives"))
@@ -78,13 +80,19 @@ class Timer(Iterations):
         if isinstance(built, torch.optim.SGD):  # with `fused=True` alone, it fails once a layer is unfrozen
             self._calls[id(built)] = None
 
+    def _resume(self, call: partial[None]) -> None:
+        call()
+        self._calls[id(call.args[0])] = None  # the checkpoint's options replace the constructor's
+
     @property
     def needs_model_calls(self) -> bool:
-        return not self._stack.is_edited and (self.kind < Event.UPDATE or self.count < 2)
+        return not self._original and (self.kind < Event.UPDATE or self.count < 2)
 
     def on_call(self, model: torch.nn.Module) -> None:
-        if not self._stack.is_edited and self.count < 2 and next(model.parameters(), None) is not None:
+        if not self._original and self.count < 2 and next(model.parameters(), None) is not None:
             self._model_calls.append(self._stack.call_to(model))
+            parts = (name.rpartition(".")[2] for name, _ in model.named_modules())
+            self._found.setdefault("model_parts", set()).update(parts)
 
     def on_loss(self, loss: torch.Tensor) -> None:
         if self._loss is None and loss.numel() == 1:
@@ -108,6 +116,9 @@ class Timer(Iterations):
     def on_end(self) -> None:
         self._ends += 1
         if self.count == 0:
+            # A faster script may reach its next stage, such as another optimizer, and must be timed on the same one.
+            if self._original and self._original.first == self._found.get("first"):
+                self._on_enough()
             self._marks = self._before_generate if self.kind == Event.GENERATE else []
             self._waits, self._losses, self._before_generate, self._epoch = [], [], [], 0
             self._found["first"] = self._ends

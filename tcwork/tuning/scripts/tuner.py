@@ -33,6 +33,7 @@ _CLEAR_LEAD = 0.8  # of the search's best time, below which a graph of the whole
 _OF_MODELS, _FP16 = "graphed-model", "autocast-fp16"
 _NO_BODY = "The loop is inside a library that tcwork cannot follow, so only its loader was looked at. Tune a step."
 _NO_PLACE = "Not checked: its lines must go before the loop, and need the model or optimizer in a variable there."
+_NO_CALL = "Not checked: there is no one call to edit. Try {} workers wherever your script's settings come from."
 _PAUSED = "Evaluation, checkpoints and other pauses took {:.0%} of the loop, and are not in these times."
 _PERSISTENCE = "If the data set never changes, `persistent_workers=True` also saves starting workers for each epoch."
 _NO_FASTER = "The script is no faster with it."
@@ -109,11 +110,11 @@ def _search(runs: Runs, timing: Timing) -> Tuning:
 
 class _Change(NamedTuple):
     trial: Trial
-    forms: Sequence[Form | None]  # the best first; None for one that the script has no place for
+    forms: Sequence[Form]  # the best first
 
     @property
     def form(self) -> Form:
-        return next(filter(None, self.forms))
+        return min(self.forms, key=lambda form: bool(form.hazard))
 
 
 @dataclass
@@ -133,9 +134,11 @@ class _Check:
             self._try_workers()
         changes = []
         suggested = [suggestion.id for suggestion in self.found.suggestions]
-        if _FP16 in suggested and (form := self.editor.as_a_setting(_FP16)):  # a framework brings its own GradScaler
-            changes, self.editor.has_a_scaler = [_Change(Trial(_FP16, "Autocast to fp16", "", "", True), [form])], True
+        if _FP16 in suggested and (forms := self.editor.forms(_FP16)):  # a framework brings its own GradScaler
+            changes, self.editor.has_a_scaler = [_Change(Trial(_FP16, "Autocast to fp16", "", "", True), forms)], True
         self._try_with_graphs([*map(self._change, self.found.changes), *changes])
+        if "autocast-bf16" in self.rejected and "tf32" not in self.rejected and (tf32 := self._harmless().get("tf32")):
+            self._try_together([self._change(tf32)])  # the search dropped it in favour of bf16
         if not is_loader_first:
             self._try_workers()
         # PyTorch keeps its first choice, so only a new process can try this.
@@ -144,7 +147,7 @@ class _Check:
     def placed(self, trial: Trial) -> Trial:
         """A rejected change in the user's terms, if they may want it all the same."""
         change = self._change(trial)
-        is_shown = trial.is_inexact and any(change.forms)
+        is_shown = trial.is_inexact and change.forms
         return replace(trial, line=change.form.line, where=change.form.where) if is_shown else trial
 
     def edited(self, changes: list[_Change]) -> dict[str, str]:
@@ -156,10 +159,9 @@ class _Check:
         return self.editor.as_one_graph(len(self.found.code) + 1, others)
 
     def _change(self, trial: Trial) -> _Change:
-        lines = self.editor.as_lines(trial.definitions, trial.statements, 1 + self.found.code.find(trial.statements))
-        at_the_calls = self.editor.at_the_calls(trial.id, trial.definitions)
+        order = 1 + self.found.code.find(trial.statements)
         trial = trial if trial in self.found.changes else replace(trial, reason="", was_tried=True)
-        return _Change(trial, [self.editor.as_a_setting(trial.id), at_the_calls, lines])
+        return _Change(trial, self.editor.forms(trial.id, trial.definitions, trial.statements, order))
 
     def _try_with_graphs(self, changes: list[_Change]) -> None:
         """Tries the changes, and if the step waits for Python, a graph of all of it in place of the models' graphs."""
@@ -181,13 +183,17 @@ class _Check:
             return
         self.kept, self.timing, self.rejected = whole.kept, whole.timing, whole.rejected
         self.rejected[_OF_MODELS] = replace(seen[_OF_MODELS], reason="A graph of the whole step is faster.")
-        # These gave the right results, and may have gained nothing only because Python set the pace.
-        idle = [each.id for each in self.found.rejected if each.difference is not None and not each.is_inexact]
+        idle = self._harmless()  # which may have gained nothing only because Python set the pace
         retried = [id for id in idle if id.startswith("channels-last")]
         # A loss on derivatives needs more precision as it trains.
         if not self.original.takes_derivatives and all(change.trial.id != "autocast-bf16" for change in self.kept):
             retried += [id for id in ("autocast-bf16", "tf32") if id in idle][:1]
         self._try_together([self._change(seen[id]) for id in retried])
+
+    def _harmless(self) -> dict[str, Trial]:
+        """The changes that gave the right results in the search, and that neither it nor a check has kept."""
+        right = (each for each in self.found.rejected if each.difference is not None and not each.is_inexact)
+        return {each.id: each for each in right if all(each.id != change.trial.id for change in self.kept)}
 
     def _try_workers(self) -> None:
         if _loader_share(self.timing) < LOADER_SHARE:
@@ -198,8 +204,10 @@ class _Check:
         trial = Trial("data-loader", f"{workers} workers for the DataLoader", f"num_workers={workers}", "", False)
         if loader.obstacle:
             self._leave_out([trial], f"Not tried. {WORKER_OBSTACLES[loader.obstacle]}")
+        elif form := self.editor.with_workers(workers):
+            self._try_together([_Change(replace(trial, reason=_PERSISTENCE), [form])])
         else:
-            self._try_together([_Change(replace(trial, reason=_PERSISTENCE), [self.editor.with_workers(workers)])])
+            self._leave_out([trial], _NO_CALL.format(workers))
 
     def _try_together(self, changes: list[_Change]) -> None:
         """Tries them all in one run, and if the script then goes wrong, one after another in each of their forms."""
@@ -208,14 +216,17 @@ class _Check:
             return
         # Of two that exclude each other, the one that gained more in the search is then kept.
         for change in sorted(changes, key=lambda each: (each.trial.wall_us or 0) / (each.trial.baseline_us or 1)):
-            for form in filter(None, change.forms):
+            for form in (form for form in change.forms if not form.hazard):
                 if not self._try([_Change(change.trial, [form])]):
                     break
 
     def _usable(self, changes: list[_Change]) -> list[_Change]:
-        """The changes that have a place in the script. Rejects the others."""
-        self._leave_out([change.trial for change in changes if not any(change.forms)], _NO_PLACE)
-        return [change for change in changes if any(change.forms)]
+        """The changes that have a safe place in the script. Rejects the others."""
+        self._leave_out([change.trial for change in changes if not change.forms], _NO_PLACE)
+        for trial, form in ((each.trial, each.form) for each in changes if each.forms and each.form.hazard):
+            shown = replace(trial, line=form.line, where=form.where, is_inexact=True)  # so that the user can decide
+            self.rejected[trial.id] = replace(shown, reason=form.hazard)
+        return [change for change in changes if change.forms and not change.form.hazard]
 
     def _try(self, added: list[_Change]) -> bool:
         """Keeps or rejects them, and says whether they broke the script or its loss."""
@@ -228,11 +239,11 @@ class _Check:
         try:
             timing = self.runs.run(f"checking {', '.join(trial.title for trial in trials)}", edited=self.edited(setup))
         except ScriptFailed as error:
-            reason = f"The edited script did not run: {error.cause[:200]}"
+            reason = f"The edited script did not run: {error.cause}"
             self.rejected |= {trial.id: replace(trial, reason=reason) for trial in trials}
             return True
         # Two optimizers play against each other, and their losses part ways at any rounding.
-        is_strict = any(trial.costs_precision for trial in trials) and len(timing.optimizer_calls) < 2
+        is_strict = any(trial.costs_precision for trial in trials) and len(self.original.optimizer_calls) < 2
         is_scaled = timing.has_a_scaler and not self.original.has_a_scaler
         complaint = _worse_loss(self.original.losses, timing.losses, is_strict=is_strict, is_scaled=is_scaled)
         is_ungraphed = timing.no_graph and trials[-1].id == CUDA_GRAPH.id

@@ -75,16 +75,45 @@ def test_two_settings_share_a_call(tmp_path):
         ("lightning", "autocast-bf16", "def test_step(x): return x.cpu().numpy()", False),
         ("lightning", "autocast-bf16", "def test_step(x): return x.float().cpu().numpy()", True),
         ("lightning", "autocast-bf16", "trainer.predict(model)", False),
+        ("lightning", "autocast-bf16", "second_stage = torch.optim.LBFGS(weights)", False),
+        ("lightning", "autocast-bf16", "pass  # torch.optim.LBFGS(weights)", True),
+        ("transformers", "tf32", "second_stage = torch.optim.LBFGS(weights)", False),
+        ("transformers", "tf32", "layer.register_forward_hook(keep)", True),
+        ("transformers", "autocast-bf16", "layer.register_forward_hook(keep)", False),
         ("transformers", "autocast-bf16", "torch.save(model, 'whole.pt')", False),
         ("transformers", "autocast-bf16", "torch.save(model.state_dict(), 'weights.pt')", True),
         ("transformers", "autocast-bf16", "torch.save({'model': model, 'opt': opt.state_dict()}, path)", False),
     ],
 )
-def test_no_setting_is_given_that_would_break_code_which_runs_later(tmp_path, framework, id, code, is_safe):
+def test_a_change_that_could_break_later_code_names_that_line(tmp_path, framework, id, code, is_safe):
     (script := tmp_path / "train.py").write_text("Trainer()\n")
-    (module := tmp_path / "later.py").write_text(code)
-    timing = replace(TIMING, framework=framework, units={str(module): code})
-    assert bool(editor(script, timing).as_a_setting(id)) == is_safe
+    timing = replace(TIMING, framework=framework, units={str(tmp_path / "later.py"): f"import torch\n{code}"})
+    setting, lines = editor(script, replace(timing, place=Position(str(script), 1, 0))).forms(id, [], "go()")
+    assert ("At `later.py:2`" not in setting.hazard) == is_safe
+    assert bool(lines.hazard) == (not is_safe and ("hook" in code or "LBFGS" in code))
+
+
+def test_channels_last_comes_with_a_reshape_for_each_view_that_it_could_break(tmp_path):
+    text = """\
+class Net:
+    def forward(self, x): return self.features(x).relu().view(-1, 8)
+    def embed(self, x): return self.features(x).RESHAPE(len(x), -1)
+def accuracy(y): return y.view(-1)
+for x in data: model(x)
+é = model.features(x); é.RESHAPE(-1), é.view(torch.int32)
+"""
+    (script := tmp_path / "train.py").write_text(text.replace("RESHAPE", "view"))
+    timing = replace(TIMING, place=Position(str(script), 5, 0), model_parts={"features"})
+    (form,) = editor(script, timing).forms("channels-last", [], "go()")
+    assert patched(script, form.edits) == text.replace("RESHAPE", "reshape").replace("for x", "go()\nfor x")
+    assert "At train.py:6, use .reshape" in form.line
+
+
+def test_lines_in_another_file_import_torch_if_that_file_does_not(tmp_path):
+    (script := tmp_path / "train.py").write_text("import torch\nrun()\n")
+    (module := tmp_path / "engine.py").write_text("import torch.nn as nn\nloop()\n")
+    timing = replace(TIMING, place=Position(str(script), 2, 0), units=sources.units_of(module))
+    assert editor(script, timing).as_lines([], "go()", 0, Position(str(module), 2, 0)).line == "import torch\ngo()"
 
 
 @pytest.mark.parametrize("has_a_scaler", [False, True])

@@ -17,7 +17,7 @@ from tcwork.commands.cli import main
 from tcwork.tuning import Settings
 from tcwork.tuning.report import Trial, Tuning
 from tcwork.tuning.scripts import tuner
-from tcwork.tuning.scripts.runs import Job, Runs, ScriptFailed, Span, Timing
+from tcwork.tuning.scripts.runs import Job, Runs, ScriptFailed, Span, Timing, running
 from tcwork.tuning.scripts.sources import Position
 from tests.support.script_runs import contents, cpu_machine, drop_privileges
 
@@ -79,19 +79,20 @@ def test_a_script_that_cannot_be_measured_gets_a_clear_message(tmp_path, source)
         tuner.audit_script(Job(tmp_path / "train.py", []), lambda _: None)
 
 
-def tuned(tmp_path, monkeypatch, edited_run, *changes):
+def tuned(tmp_path, monkeypatch, edited_run, *changes, later="", dropped=()):
     """Tunes with made-up runs. `edited_run` gives the changes to the timing, for a text of the script."""
     (script := tmp_path / "train.py").write_text(
-        "loader = DataLoader(data)\nTrainer().fit(model, loader)\nfor x in y:\n  go()"
+        f"loader = DataLoader(data)\nTrainer().fit(model, loader)\nfor x in y:\n  go()\n{later}"
     )
     loader = {"wait_us": 4e3, "wall_us": 1e4, "workers": 0, "cores": 16, "obstacle": ""}
     places = Position(str(script), 1, 25), [None], Position(str(script), 3, 0), Position(str(script), 2, 0)
-    names = {"torch", "cudn", "fuse", *(id[:4] for id in changes)}
+    names = {"torch", "cudn", "fuse", *(id[:4] for id in (*changes, *dropped))}
     units = {str(script): script.read_text()}
     about_the_code = "lightning", "Trainer", units, names, Span(4, 4, [], {})
     timing = Timing(1e4, 0, "UPDATE", 1, 99, [1.0] * 9, loader, *places, *about_the_code)
     trials = [Trial(id, id, "", "", False, 3e3, 6e3 + n, statements=f"{id[:4]}()") for n, id in enumerate(changes)]
     idle = [Trial(id, id, "", "", False, statements=f"{id[:4]}()") for id in ("cudnn-benchmark", "fused-optimizer")]
+    idle += [Trial(id, id, "", "", True, difference=0.001, statements=f"{id[:4]}()") for id in dropped]
     found = Tuning("H100", 6e3, trials, idle)
 
     def run(_, doing, task="time", edited=None, settings=None):
@@ -114,6 +115,7 @@ def test_the_reported_time_is_that_of_the_script_with_all_kept_edits(tmp_path, m
         ("autocast-bf16", 3e3),
     ]
     assert "3.33× faster" in str(tuning)
+    assert "6.00 ms → 3.00 ms for both" in str(tuning)
     assert tuning.rejected[0].reason == "The script is no faster with it."
     assert len(tuning.figure.data[0].y) == 3
 
@@ -129,6 +131,38 @@ def test_an_edit_that_breaks_the_script_or_its_loss_is_not_advised(tmp_path, mon
     reasons = {trial.id: trial.reason for trial in tuning.rejected}
     assert reasons["data-loader"].endswith("BCELoss is unsafe")
     assert reasons["tf32"].endswith("its loss is 2 and not 1.")
+
+
+def test_a_change_that_could_harm_later_code_is_shown_but_not_advised(tmp_path, monkeypatch):
+    def edited_run(text):
+        return {"wall_us": 5e3} if "cudn()" not in text else {}
+
+    later = "class Test(IterableDataset): pass\nLBFGS(weights)"
+    tuning = tuned(tmp_path, monkeypatch, edited_run, "autocast-bf16", later=later, dropped=["tf32"])
+    reasons = {trial.id: trial.reason for trial in tuning.rejected}
+    assert (tuning.changes, tuning.diff) == ([], "")
+    assert "At `train.py:5`, there is an iterable data set" in reasons["data-loader"]
+    assert "At `train.py:6`, L-BFGS" in reasons["autocast-bf16"] == reasons["tf32"]
+    assert 'precision="bf16-mixed"' in str(tuning)
+
+
+def test_tf32_is_checked_where_the_script_cannot_take_bf16(tmp_path, monkeypatch):
+    def edited_run(text):
+        if "bf16" in text or "auto()" in text:
+            raise ScriptFailed('The script failed:\n  File "train.py", line 9, in f\n    y.numpy()\nTypeError: no bf16')
+        return {"wall_us": 5e3} if "tf32()" in text else {}
+
+    tuning = tuned(tmp_path, monkeypatch, edited_run, "autocast-bf16", dropped=["tf32"])
+    assert [change.id for change in tuning.changes] == ["tf32"]
+    assert "The edited script did not run: TypeError: no bf16, at `y.numpy()`" in [t.reason for t in tuning.rejected]
+
+
+@pytest.mark.torch
+def test_an_edited_scripts_error_quotes_the_edited_line(tmp_path):
+    (script := tmp_path / "train.py").write_text("first = 1\nsecond = 2\n")
+    with running(Job(script, []), lambda _: None) as runs, pytest.raises(ScriptFailed) as failure:
+        runs.run("checking", edited={str(script): "pass\nfirst = {}['key']\n"})
+    assert failure.value.cause == "KeyError: 'key', at `first = {}['key']`"
 
 
 def test_of_two_changes_that_exclude_each_other_the_better_is_kept(tmp_path, monkeypatch):

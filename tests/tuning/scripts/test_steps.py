@@ -249,7 +249,9 @@ def build():
 class Outer(torch.nn.ModuleList):
     def encode(self, x): return self[0](x)
     def training_step(self, x): return self[0](x)
-outer, nets = Outer([model]), {"é": model}
+class Policy(Outer):
+    def forward(self, x): return torch.distributions.Normal(self[0](x), 1)
+outer, policy, nets = Outer([model]), Policy([model]), {"é": model}
 for i, x in enumerate(loader):
 %s
 model(x)
@@ -264,6 +266,7 @@ model(x)
         ("critic(model(x)).sum().backward(); other.step()\ncritic(model(x)).sum().backward(); opt.step()", 4),
         ("torch.nn.BCELoss()(model(x).sigmoid(), x.sigmoid()).backward(); opt.step()", 1),
         ("with torch.no_grad(): model(x).numpy()", 1),
+        ("y = policy(x); y.rsample().sum().backward(); opt.step(); y.mean.detach().numpy()", 1),
         ("outer.training_step(x).sum().backward(); opt.step()", 1),
         ("outer.encode(x).sum().backward(); opt.step()", 0),
         ("sum(map(model, x)).sum().backward(); opt.step()", 0),
@@ -316,6 +319,23 @@ def test_a_local_that_a_later_epoch_brings_keeps_the_step_in_place(tmp_path):
 def test_sgd_gets_no_keyword_since_it_would_fail_after_unfreezing(tmp_path):
     for name, has_a_call in (("SGD", False), ("Adam", True)):
         assert all(timed(tmp_path, SETUP + EPOCHS.replace("SGD", name))[1].optimizer_calls) == has_a_call
+
+
+def test_an_optimizer_that_resumes_gets_no_keyword_since_the_checkpoint_would_replace_it(tmp_path):
+    source = EPOCHS.replace("SGD", "Adam").replace("for epoch", "opt.load_state_dict(opt.state_dict())\nfor epoch")
+    assert timed(tmp_path, SETUP + source)[1].optimizer_calls == [None]
+
+
+def test_an_edited_script_is_timed_on_the_stage_that_the_original_was(tmp_path):
+    from tcwork.tuning.scripts.stack import Stack
+    from tcwork.tuning.scripts.timing import Timer
+
+    unit, original, _ = timed(tmp_path, SETUP + EPOCHS)
+    text, found = SETUP + EPOCHS + "torch.optim.Adam(model.parameters()).step()", []
+    timer = Timer(Stack({unit: text}, root=sys._getframe()), lambda: found.append(timer.timing()), original)
+    with timer.following():
+        exec(compile(text, unit, "exec"), {})
+    assert found[-1].losses == original.losses
 
 
 def test_a_scaler_and_a_derivative_are_seen_under_any_name(tmp_path):
