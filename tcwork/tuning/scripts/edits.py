@@ -198,6 +198,9 @@ class Editor:
                 return None
             edits += _with_keywords(call, end, text, keywords)
             places.append(f"in {ast.unparse(call.func)}(...), {end._replace(line=call.lineno)}")
+            for given in call.keywords:
+                if given.arg in keywords and not isinstance(given.value, ast.Constant):
+                    places[-1] += f", where it overrides {ast.unparse(given.value)}, which you can set instead"
         line = ", ".join(f"{name}={_literal(value)}" for name, value in keywords.items())
         return Form(line, "; ".join(places), edits)
 

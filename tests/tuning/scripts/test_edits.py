@@ -57,6 +57,18 @@ def test_a_setting_goes_into_the_users_own_call(tmp_path, call, edited):
     assert patched(script, form.edits) == f"trainer = {edited}\n"
 
 
+@pytest.mark.parametrize(
+    ("value", "ending"),
+    [
+        ("32", "train.py:1"),
+        ("args.precision", "train.py:1, where it overrides args.precision, which you can set instead"),
+    ],
+)
+def test_a_setting_names_the_users_option_that_it_overrides(tmp_path, value, ending):
+    (script := tmp_path / "train.py").write_text(f"Trainer(precision={value}, devices=args.devices)\n")
+    assert editor(script, TIMING).as_a_setting("autocast-bf16").where.endswith(ending)
+
+
 def test_two_settings_share_a_call(tmp_path):
     (script := tmp_path / "train.py").write_text("SFTConfig(**given)\nSFTConfig()\nSFTConfig('out')\n")
     for line in (1, 2, 3):
