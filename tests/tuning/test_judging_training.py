@@ -119,6 +119,46 @@ def test_a_trained_pinn_stays_in_fp32():
     assert (tuning.changes, bf16_trial(tuning).is_inexact) == ([], True)
 
 
+LOSSES = {
+    "stock": lambda predicted, targets: nn.MSELoss()(predicted, targets),
+    "l1": lambda predicted, targets: F.l1_loss(predicted[:, 0], targets[:, 0]),
+    "own": lambda predicted, targets: ((targets - predicted) ** 2).mean(),
+    "scaled back": lambda predicted, targets: F.mse_loss(predicted * 10 + 1013, targets),
+}
+
+
+@pytest.mark.parametrize(
+    ("loss", "offset", "is_kept"),
+    [
+        ("stock", 1013, False),
+        ("l1", 1013, False),
+        ("own", 1013, False),
+        ("stock", 20, True),
+        ("scaled back", 1013, True),
+    ],
+)
+def test_bf16_is_rejected_where_it_could_never_fit_the_targets(loss, offset, is_kept):
+    def step():
+        optimizer.zero_grad()
+        LOSSES[loss](net(x), offset + 10 * x[:, :8]).backward()
+        optimizer.step()
+
+    clock, x = Clock(), torch.randn(256, 32)
+    net = charge(nn.Sequential(nn.Linear(32, 8)), clock, plain=200, bf16=100)
+    optimizer = torch.optim.SGD(net.parameters(), 0.01, fused=True)
+    tuning = tune(step, clock)
+    assert ids(tuning.changes) == ["autocast-bf16"] * is_kept
+    assert ("of their spread. Predict standardized values" in str(tuning)) != is_kept
+
+
+@pytest.mark.parametrize(("inside", "outside", "is_kept"), [(100, 0, False), (0, 100, True)])
+def test_bf16_is_rejected_where_an_offset_hides_what_it_does_to_predictions(inside, outside, is_kept):
+    clock, x = Clock(), torch.randn(256, 32)
+    net = charge(nn.Sequential(nn.Linear(32, 8)), clock, plain=200, bf16=100).requires_grad_(False)
+    net[0].bias += inside
+    assert ids(tune(lambda: net(x) + outside, clock).changes) == ["autocast-bf16"] * is_kept
+
+
 def test_without_bf16_fp16_is_tried_with_a_loss_scale(gpu):
     def step():
         optimizer.zero_grad()

@@ -171,8 +171,8 @@ class Editor:
 
     def _with_reshapes(self, form: Form) -> Form:
         """Adds `.reshape` in place of each `.view` that channels_last could break. It gives the same view if it can."""
-        trees = {unit: sources.parse(unit, text) for unit, text in self._units.items() if ".view(" in text}
-        ends = sorted({end for each in trees.items() for end in views_of_parts(*each, self._timing.model_parts)})
+        trees = sources.trees_with(".view(", self._units)
+        ends = sorted({end for each in trees for end in views_of_parts(*each, self._timing.model_parts)})
         edits = [Edit(end._replace(column=end.column - len("view")), "reshape", len("view")) for end in ends]
         notes = [f"# At {end}, use .reshape in place of .view" for end in ends]
         return form._replace(line="\n".join([form.line, *notes]), edits=[*form.edits, *edits])
@@ -181,9 +181,8 @@ class Editor:
         """The call that makes the `Trainer` or its arguments: the only one, or the last one before the training."""
         found = [
             end_of(call, unit)
-            for unit, text in self._units.items()
-            if self._timing.options_class in text
-            for call in calls_of(self._timing.options_class, sources.parse(unit, text))
+            for unit, tree in sources.trees_with(self._timing.options_class, self._units)
+            for call in calls_of(self._timing.options_class, tree)
         ]
         if len(found) > 1 and (place := self._timing.place):
             found = sorted(each for each in found if each.unit == place.unit and each.line <= place.line)[-1:]

@@ -7,12 +7,12 @@ import re
 from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
-from tcwork.tuning.scripts.sources import Position, calls_of, end_of
+from tcwork.tuning.scripts.sources import Position, calls_of, end_of, trees_with
 
 
 class _Hazard(NamedTuple):
     forms: str  # a pattern for the change's id and its way: "calls", "lines", or the framework that takes a setting
-    code: str  # a pattern
+    code: str  # a pattern, in which KEPT stands for any attribute that a `forward` sets
     harm: str
 
 
@@ -22,6 +22,11 @@ _HAZARDS = (
         r"autocast.* (lines|transformers)",
         r"\.register_forward(_pre)?_hook\(",
         "the hook would get 16-bit tensors, and NumPy has no bf16",
+    ),
+    _Hazard(
+        r"autocast.*",
+        r"\.(KEPT)\b(?!.*\.(float|double|argmax)\().*\.(cpu\(|numpy\(|to\(.cpu)",
+        "`forward` would have left a 16-bit tensor, and NumPy has no bf16. Add `.float()` there",
     ),
     _Hazard(
         r"autocast.* lightning",
@@ -45,12 +50,21 @@ _WAYS_TO_A_PART = "children", "register_forward_hook", "register_forward_pre_hoo
 
 def hazard_of(id: str, way: str, units: Mapping[str, str]) -> str:
     """Why this change, made in this way, is not safe to advise; or an empty string."""
+    kept = "|".join(_kept_by_forward(units)) or "(?!)"
     for hazard in (each for each in _HAZARDS if re.fullmatch(each.forms, f"{id} {way}")):
+        code = hazard.code.replace("KEPT", kept)
         for unit, text in units.items():
-            if found := re.search(f"(?m)^[^#\n]*?({hazard.code})", text):
+            if found := re.search(f"(?m)^[^#\n]*?({code})", text):
                 place = Position(unit, text.count("\n", 0, found.start()) + 1, 0)
                 return f"It could harm code that no check reaches. At `{place}`, {hazard.harm}."
     return ""
+
+
+def _kept_by_forward(units: Mapping[str, str]) -> Iterator[str]:
+    for node in (node for _, tree in trees_with("def forward(", units) for node in ast.walk(tree)):
+        if isinstance(node, ast.FunctionDef) and node.name == "forward":
+            stores = (each for each in ast.walk(node) if isinstance(each, ast.Attribute))
+            yield from (each.attr for each in stores if isinstance(each.ctx, ast.Store))
 
 
 def views_of_parts(unit: str, tree: ast.Module, parts: Container[str]) -> Iterator[Position]:

@@ -8,7 +8,8 @@ import linecache
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -81,6 +82,14 @@ def parse(unit: str, text: str) -> ast.Module:
 
     code: str = TransformerManager().transform_cell(_TIMING_MAGIC.sub(r"\1# \2", text))
     return ast.parse("\n" * text[: len(text) - len(text.lstrip())].count("\n") + code, unit)  # it drops blank lines
+
+
+def trees_with(words: str, units: Mapping[str, str]) -> Iterator[tuple[str, ast.Module]]:
+    """The units that hold these words, parsed. A notebook's cells after its loop may be broken, and are left out."""
+    for unit, text in units.items():
+        if words in text:
+            with suppress(SyntaxError):
+                yield unit, parse(unit, text)
 
 
 def calls_of(name: str, tree: ast.AST) -> list[ast.Call]:

@@ -105,6 +105,34 @@ def test_a_change_that_could_break_later_code_names_that_line(tmp_path, framewor
     assert bool(lines.hazard) == (not is_safe and ("hook" in code or "LBFGS" in code))
 
 
+@pytest.mark.parametrize(
+    ("later", "is_safe"),
+    [
+        ("np.save(path, model.blocks[0].scores.detach().cpu().numpy())", False),
+        ("plt.imshow(model.scores[0].to('cpu'))", False),
+        ("plt.imshow(model.scores[0].float().to('cpu'))", True),
+        ("loss += model.scores.mean()", True),
+        ("model.scores_seen.cpu(), model.weight.cpu()", True),
+    ],
+)
+def test_autocast_is_withheld_if_numpy_could_get_a_tensor_that_forward_keeps(tmp_path, later, is_safe):
+    text = f"class Net:\n    def forward(self, x): self.scores = x @ self.weight\nfor x in data: model(x)\n{later}\n"
+    (script := tmp_path / "train.py").write_text(text)
+    timing = replace(TIMING, framework="", place=Position(str(script), 3, 0))
+    (form,) = editor(script, timing).forms("autocast-bf16", [], "go()")
+    assert ("At `train.py:4`" not in form.hazard) == is_safe
+
+
+@pytest.mark.parametrize("id", ["autocast-bf16", "channels-last"])
+def test_an_unfinished_cell_after_the_loop_does_not_stop_the_advice(tmp_path, id):
+    texts = "Trainer().fit(model)", "def forward(self, x):\n    Trainer(x.view("
+    cells = [{"cell_type": "code", "metadata": {}, "outputs": [], "source": text} for text in texts]
+    (script := tmp_path / "train.ipynb").write_text(json.dumps({"nbformat": 4, "metadata": {}, "cells": cells}))
+    timing = replace(TIMING, place=Position(next(iter(sources.units_of(script))), 1, 0))
+    best, *_ = editor(script, timing).forms(id, [], "go()")
+    assert best.line == ('precision="bf16-mixed"' if id == "autocast-bf16" else "go()")
+
+
 def test_channels_last_comes_with_a_reshape_for_each_view_that_it_could_break(tmp_path):
     text = """\
 class Net:
