@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from tcwork.auditing.capture.tensors import tensors_in
+from tcwork.auditing.capture.tensors import is_strided, tensors_in
 from tcwork.auditing.undo.holders import Holder, SequenceHolder
 from tcwork.auditing.undo.variables import TRAINING_STATE, Variables
 
@@ -52,7 +52,7 @@ class Flat:
         return copy.deepcopy(self.value, {**self.whole, **objects, **dict(zip(self.numbers, tensors, strict=True))})
 
     def _form_of(self, value: Any, depth: int) -> Any:
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
+        if is_strided(value):
             if id(value) not in self.numbers:
                 self.numbers[id(value)] = len(self.tensors)
                 self.tensors.append(value)

@@ -114,7 +114,7 @@ class Judge:
         if not self.reference.losses:
             return lost_in_outputs(outputs, self.reference, dtype)
         if dtype not in self._lost_in_targets:
-            self._runner.outputs([each for each in setup if not each.hides_modules], targets := Targets(dtype))
+            self._runner.outputs(setup, targets := Targets(dtype))
             self._lost_in_targets[dtype] = targets.lost_share
         return self._lost_in_targets[dtype]
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from tcwork.auditing.capture.tensors import is_strided
 from tcwork.tuning.outputs import Outputs
 
 _DIFFERENCES = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "sub", "subtract"}
@@ -44,9 +45,7 @@ def lost_in_outputs(now: Outputs, before: Outputs, dtype: torch.dtype) -> float:
 
 
 def _is_plain(value: object) -> bool:
-    if not isinstance(value, torch.Tensor) or torch._C._functorch.is_functorch_wrapped_tensor(value):
-        return False
-    return value.layout == torch.strided and not value.is_nested
+    return is_strided(value) and not torch._C._functorch.is_functorch_wrapped_tensor(value)
 
 
 def _fits(values: torch.Tensor, dtype: torch.dtype) -> bool:

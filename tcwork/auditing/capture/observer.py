@@ -12,7 +12,7 @@ import torch
 
 from tcwork.auditing.capture.callers import Callers, call_step
 from tcwork.auditing.capture.non_finite import NonFiniteSearch
-from tcwork.auditing.capture.tensors import is_list_of_numbers, storage_id, tensors_in
+from tcwork.auditing.capture.tensors import is_list_of_numbers, is_strided, storage_id, tensors_in
 from tcwork.auditing.capture.watcher import operator_name, watching
 from tcwork.cuda.flags import allows_tf32
 from tcwork.kinds.matmul.operators import MATMULS
@@ -163,7 +163,7 @@ def described(name: str, args: tuple[Any, ...]) -> OperatorCall:
     """Describes an operator call as the profiler would."""
     call = OperatorCall(name)
     for argument in args:
-        is_tensor = isinstance(argument, torch.Tensor) and argument.layout == torch.strided and not argument.is_nested
+        is_tensor = is_strided(argument)
         is_value = isinstance(argument, int | float | torch.dtype) or is_list_of_numbers(argument)
         call.dims.append(list(argument.shape) if is_tensor else [])
         call.strides.append(list(argument.stride()) if is_tensor else [])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -58,11 +58,15 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def is_strided(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether it is a tensor with one shape and strides, unlike a sparse or a nested one."""
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+
+
 def _plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         if hasattr(type(tensor), "__tensor_flatten__"):  # a wrapper, such as a quantized weight
             return tensors_in(*(getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]))
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(tensor):
             return []
-    is_plain = tensor.layout == torch.strided and not tensor.is_meta and not tensor.is_nested
-    return [tensor] if is_plain and torch._C._has_storage(tensor) else []
+    return [tensor] if is_strided(tensor) and not tensor.is_meta and torch._C._has_storage(tensor) else []

@@ -50,9 +50,8 @@ _WAYS_TO_A_PART = "children", "register_forward_hook", "register_forward_pre_hoo
 
 def hazard_of(id: str, way: str, units: Mapping[str, str]) -> str:
     """Why this change, made in this way, is not safe to advise; or an empty string."""
-    kept = "|".join(_kept_by_forward(units)) or "(?!)"
     for hazard in (each for each in _HAZARDS if re.fullmatch(each.forms, f"{id} {way}")):
-        code = hazard.code.replace("KEPT", kept)
+        code = re.sub("KEPT", lambda _: "|".join(_kept_by_forward(units)) or "(?!)", hazard.code)
         for unit, text in units.items():
             if found := re.search(f"(?m)^[^#\n]*?({code})", text):
                 place = Position(unit, text.count("\n", 0, found.start()) + 1, 0)
