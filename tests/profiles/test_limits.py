@@ -1,6 +1,7 @@
 """Reading takes time in proportion to the input, and input past a limit is refused."""
 
 import cProfile
+import gc
 import gzip
 import tracemalloc
 
@@ -13,8 +14,13 @@ from tests.support.large_inputs import FILLERS, SHAPES, STARTS, TABLE, nested, s
 
 def calls_to_read(text):
     """Counts the function calls, which a busy machine does not change."""
-    with cProfile.Profile() as profile:
-        seconds_to_read(text)
+    seconds_to_read(text)  # which fills the caches
+    gc.disable()  # a collection would run the finalizers of earlier tests' objects
+    try:
+        with cProfile.Profile() as profile:
+            seconds_to_read(text)
+    finally:
+        gc.enable()
     return sum(entry.callcount for entry in profile.getstats())
 
 
@@ -22,7 +28,6 @@ def calls_to_read(text):
 def test_ten_times_the_input_takes_no_more_work_for_each_item(shape):
     texts = [SHAPES[shape](size) for size in (4, 8, 80)]
     assert tc.explain(texts[-1]).kernels
-    seconds_to_read(texts[1])  # which fills the caches
     least, small, large = map(calls_to_read, texts)
     assert (large - small) / 72 < 1.1 * (small - least) / 4
 
