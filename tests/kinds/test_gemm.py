@@ -64,7 +64,7 @@ def known_loss(reason):
 
 
 LOSSES = {
-    (1024, 1024, 1024): known_loss("`tiles` is 1.1% faster"),
+    (1024, 1024, 1024): known_loss("`paired`, with the same plan, is 1.4% faster"),
     (3000, 5000, 1000): known_loss("`paired` is 1.2% faster"),
 }
 
@@ -90,10 +90,7 @@ def test_at_shapes_that_it_was_not_tuned_on_best_is_ahead_of_cublas(title):
     assert geometric_mean(shares_of_best(title)) >= 1.05
 
 
-@pytest.mark.parametrize(
-    "title",
-    ["random shapes", pytest.param("layers of ten models", marks=known_loss("78% at 2048x896x4864"))],
-)
+@pytest.mark.parametrize("title", RACES_OF_BEST)
 def test_at_shapes_that_it_was_not_tuned_on_best_keeps_80_percent_of_cublas(title):
     assert min(shares_of_best(title)) >= 0.8
 
@@ -113,17 +110,10 @@ def slowdowns_of_best():
     return slowdowns
 
 
-@pytest.mark.parametrize(
-    "is_known_loss",
-    [
-        pytest.param(False, id="other-shapes"),
-        pytest.param(True, id="256x4096x4096", marks=known_loss("`uniform` is 16% faster")),
-    ],
-)
-def test_at_every_recorded_shape_best_is_within_5_percent_of_the_fastest_rung(is_known_loss):
+def test_at_every_recorded_shape_best_is_within_5_percent_of_the_fastest_rung():
     """The bound is wider than the benchmark's, since these runs did not take turns."""
-    chosen = {shape: x for shape, x in slowdowns_of_best().items() if (shape == (256, 4096, 4096)) == is_known_loss}
-    assert max(chosen.values()) <= 1.05, chosen
+    slowdowns = slowdowns_of_best()
+    assert max(slowdowns.values()) <= 1.05, slowdowns
 
 
 @pytest.mark.parametrize(

@@ -80,4 +80,4 @@ def test_blocks_that_share_their_loads_can_also_split_k(run_on_the_mock):
 def test_the_program_chooses_by_the_number_of_sms(run_on_the_mock):
     gemm = tc.Gemm("128x256x2048", rung="tiles")
     launched = run_on_the_mock(gemm, 1) + run_on_the_mock(gemm, 8)
-    assert launched == ["gemm_wgmma_tiles_128x256_1x1x1", "gemm_wgmma_tiles_64x64_1x1x1"]
+    assert launched == ["gemm_wgmma_tiles_128x128_1x1x1", "gemm_wgmma_tiles_64x64_1x1x1"]

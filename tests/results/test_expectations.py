@@ -29,7 +29,8 @@ def ids(experiment, device):
 def test_a_fix_for_slowness_is_not_joined_to_a_guess():
     assert "Try `layout=NHWC`." in report(STEM, "T4")
     said = report(STEM.replace(layout="NHWC"), "T4")
-    assert "`c=8`, but it did not help this call on the H100 80GB HBM3: 77.7 µs → 206 µs." in said
+    before, after = (tc.run(STEM.replace(layout="NHWC", c=c)).gpu_us for c in (3, 8))
+    assert f"`c=8`, but it did not help this call on the H100 80GB HBM3: {before:.1f} µs → {after:.0f} µs." in said
 
 
 @pytest.mark.parametrize("gpu", ["V100", "T4", "A100", "RTX 4090", "B200"])

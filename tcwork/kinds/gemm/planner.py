@@ -49,21 +49,21 @@ def estimated_cycles(plan: Plan, m: int, n: int, k: int, at_once: dict[int, int]
     steps = ceil(ceil(k / 64) / plan.splits)
 
     # In a cycle, an SM does 2,048 multiply-adds, and takes in over half a row. The stages hide a load's latency.
-    step = max(plan.bm * plan.bn * 64 / 2048, 1.65 * (a_rows + b_rows), 2100 / (plan.stages - 1))
+    step = max(plan.bm * plan.bn * 64 / 2048, 1.65 * (a_rows + b_rows), 2300 / (plan.stages - 1))
     busiest_sm = rounds * steps * step
 
-    # L2 serves 50 rows in a cycle, or 33 if they straddle sectors of 32 bytes too. A shared row counts once.
+    # L2 serves 45 rows in a cycle, or 30 if they straddle sectors of 32 bytes too. A shared row counts once.
     loaded_rows = a_rows / plan.across + b_rows / plan.down
-    if plan.blocks == 1 and rows > 1 and k % 64 == 0:  # measured: such blocks pay little for the same whole lines of B
-        loaded_rows -= 0.65 * b_rows
-    l2 = rows * columns * plan.blocks * steps * loaded_rows / (33 if k % 16 else 50)
+    if plan.blocks == 1 and k % 64 == 0:  # measured: blocks with nearby numbers pay little for the same whole lines
+        loaded_rows -= 0.65 * (b_rows * (rows > 1) + a_rows * (columns > 1 and rows <= 8))
+    l2 = rows * columns * plan.blocks * steps * loaded_rows / (30 if k % 16 else 45)
 
     dram = 2 * (m + n) * k / 1800  # bytes in a cycle
     # The three overlap, but not perfectly: the longest counts in full, and the others a little.
     main_loop: float = (busiest_sm**3 + l2**3 + dram**3) ** (1 / 3)
     sums = plan.bm * b_rows if plan.swapped else a_rows * plan.bn
-    storing = rounds * sums / 8 if plan.splits == 1 else 350 + sums / 4.5
-    return main_loop + storing + (220 if plan.down * plan.across > 1 else 0)  # a cluster's blocks must meet first
+    storing = rounds * sums / 3.3 + (330 if plan.splits > 1 else 0)
+    return main_loop + storing + 60 * (plan.blocks - 1)  # a cluster's blocks must meet first
 
 
 def possible_plans(m: int, n: int, k: int, at_once: dict[int, int], ideas: Container[str]) -> Iterator[Plan]:

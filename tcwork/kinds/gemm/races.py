@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 import random
 from collections.abc import Sequence
 
+from tcwork.kinds.gemm import planner
 from tcwork.kinds.gemm.experiment import BENCH_SHAPES, OUR_RUNGS, rung_source
 from tcwork.model.probe import Probe
 
 Shape = tuple[int, int, int]
 _EVERY_RUNG = "".join(dict.fromkeys(map(rung_source, OUR_RUNGS)))
+_PLANNER = inspect.getsource(planner)  # in front of a race, so that another planner outdates its times
 _SHAPES_IN_A_PART = 4
-_SEED = 271828  # the planner was fitted on other seeds
+_SEED = 314159  # the planner was fitted on other seeds
 _TOKENS = (1, 16, 128, 512, 2048, 8192)
 _MODELS = {  # the hidden size, and the MLP's
     "BERT-base": (768, 3072),
@@ -39,7 +42,7 @@ def random_shapes(seed: int, count: int) -> list[Shape]:
     return [(size(8), size(256), size(256)) for _ in range(count)]
 
 
-def _layers() -> list[Shape]:
+def layer_shapes() -> list[Shape]:
     """Each model's square projection and its MLP's two, at each number of tokens."""
     weights = [pair for hidden, mlp in _MODELS.values() for pair in ((hidden, hidden), (mlp, hidden), (hidden, mlp))]
     return [(tokens, n, k) for n, k in weights for tokens in _TOKENS]
@@ -55,7 +58,7 @@ readings = dict(zip(rungs, race(cublas, [cublas.replace(rung=rung) for rung in r
 """
 
     parts = tuple(text([rung]) for rung in OUR_RUNGS)
-    return Probe(f"ladder-{m}x{n}x{k}", text(OUR_RUNGS), parts=parts, cuda=_EVERY_RUNG)
+    return Probe(f"ladder-{m}x{n}x{k}", _PLANNER + text(OUR_RUNGS), parts=parts, cuda=_EVERY_RUNG)
 
 
 def _race_of_best(name: str, shapes: Sequence[Shape]) -> Probe:
@@ -73,11 +76,11 @@ for m, n, k in {some}:
 
     starts = range(0, len(shapes), _SHAPES_IN_A_PART)
     parts = tuple(text(shapes[start : start + _SHAPES_IN_A_PART]) for start in starts)
-    return Probe(name, text(shapes), parts=parts, cuda=_EVERY_RUNG)
+    return Probe(name, _PLANNER + text(shapes), parts=parts, cuda=_EVERY_RUNG)
 
 
 RACES = {shape: _race_of_every_rung(*shape) for shape in BENCH_SHAPES}
 RACES_OF_BEST = {
     "random shapes": _race_of_best("ladder-other-shapes", random_shapes(_SEED, 200)),
-    "layers of ten models": _race_of_best("ladder-layers", _layers()),
+    "layers of ten models": _race_of_best("ladder-layers", layer_shapes()),
 }
