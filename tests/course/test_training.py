@@ -31,7 +31,7 @@ def _recorded(monkeypatch):
 def test_the_figures_bear_out_the_prose(on_hopper):
     reading = current_source().probe(cells_probe())
     assert OLDER_CODE not in reading.warnings
-    (failed,), (rates, unchanged), (mixed,), (sizes,), (scaled,), (scales,), (_, times) = reading.values.values()
+    (failed,), (rates, unchanged), (mixed,), (sizes,), (scaled,), (scales,), _ = reading.values.values()
 
     last = {name: run[-1] / failed["fp32"][-1] for name, run in (failed | mixed | scaled).items()}
     assert min(last["model.bfloat16()"], last["autocast to fp16"]) > 5
@@ -47,6 +47,9 @@ def test_the_figures_bear_out_the_prose(on_hopper):
     assert scales[0] == 65536
     assert {following / scale for scale, following in pairwise(scales)} == {0.5, 1, 2}
 
+
+def test_the_recorded_times_bear_out_the_prose():
+    *_, (_, times) = replay_source().probe(cells_probe()).values.values()
     (launching, narrow), *_, (wide_launching, wide) = times["fp32"]
     assert narrow < 1.2 * launching
     assert sum(us for _, us in times["AMP"][:3]) > sum(us for _, us in times["fp32"][:3])
