@@ -14,9 +14,9 @@ from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 
-from tcwork.kinds import program_for
 from tcwork.kinds.gemm.experiment import BENCH_SHAPES, Gemm, ideas_of
 from tcwork.kinds.gemm.planner import Plan, estimated_cycles, possible_plans
+from tcwork.kinds.gemm.program import gemm_program
 from tcwork.kinds.gemm.races import Shape, layer_shapes, random_shapes
 
 Work = Callable[[], object]
@@ -99,5 +99,5 @@ if __name__ == "__main__":
     if sys.argv[1] == "measure":
         from tcwork.cuda.job import run_as_file
 
-        measure(run_as_file(program_for(Gemm(rung="split")).opening, "<program>"), Path(sys.argv[2]))
+        measure(run_as_file(gemm_program(Gemm(rung="split")).opening, "<program>"), Path(sys.argv[2]))
     judge(Path(sys.argv[2]))

@@ -8,13 +8,11 @@ from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
-import torch
-
 from tcwork.tuning import Settings
 from tcwork.tuning.outputs import Difference, Outputs, Part
 from tcwork.tuning.patching import Setup
 from tcwork.tuning.randomness import with_rounding_noise
-from tcwork.tuning.resolution import Targets, lost_in_outputs
+from tcwork.tuning.resolution import Blur, BlurWatcher, blur_in_outputs
 from tcwork.tuning.runner import Context, Runner
 from tcwork.tuning.survey import Survey
 from tcwork.tuning.training import on_half_of_the_batch, with_a_nudged_batch
@@ -27,7 +25,7 @@ _UNRELATED = math.sqrt(2)  # the distance of unrelated gradients; more shows onl
 _OVER_A_NUDGE = 2
 _ROUNDINGS = 4  # in a nudge for a network with batch norm, which amplifies those of all its first layers
 _PAIRED_STEPS = 5
-_OUTPUT_TYPES = {"autocast-bf16": torch.bfloat16, "autocast-fp16": torch.float16}
+_NARROWEST_FIRST = {"autocast-bf16": "bf16", "autocast-fp16": "fp16", "tf32": "tf32"}
 _NEAR_TIES = "The scores agree, but in 16 bits a near tie can come out otherwise, and some integers differ."
 # Kernels that add with atomics differ a little from run to run. Another batch differs by far more.
 _REPEATS_WITHIN = {"returned": 0.015, "module": 0.015, "gradients": 0.2, "integers": 0, "one gradient": math.inf}
@@ -53,7 +51,7 @@ class Judge:
         self._is_in_16_bits = survey.is_in_16_bits and not is_strict
         self._has_batch_norm = any("batch_norm_backward" in seen.call.name for seen in survey.log)
         self._paired_runs: dict[str, tuple[bool, str]] = {}  # by the narrower type
-        self._lost_in_targets: dict[torch.dtype, float] = {}
+        self._blurs: dict[str, Blur] = {}
 
     @property
     def failure_to_repeat(self) -> str:
@@ -63,14 +61,10 @@ class Judge:
 
     def compare(self, setup: Setup, outputs: Outputs) -> Agreement:
         agreement = self._by_differences(setup, outputs)
-        dtype = next((_OUTPUT_TYPES[each.id] for each in setup if each.id in _OUTPUT_TYPES), None)
-        if agreement.complaint or not dtype or (lost := self._lost_share(setup, outputs, dtype)) <= self._tolerance:
+        dtype = next((dtype for id, dtype in _NARROWEST_FIRST.items() if any(each.id == id for each in setup)), None)
+        if agreement.complaint or not dtype or (blur := self._blur(setup, outputs, dtype)).size <= self._tolerance:
             return agreement
-        return Agreement(
-            lost,
-            f"The values that the model predicts lie so close together for their size that 16 bits round them by "
-            f"{lost:.0%} of their spread. Predict standardized values, and scale them back outside the model.",
-        )
+        return Agreement(*blur)
 
     def check_replay(self, setup: Setup) -> str:
         """How a replay of the setup's CUDA graphs differs from its plain call. Empty if they agree."""
@@ -110,13 +104,14 @@ class Judge:
             return self._as_training(setup, max(narrower, key=lambda id: id != "tf32"), outputs)
         return Agreement(worst.size if math.isfinite(worst.size) else None, self._complaint(worst))
 
-    def _lost_share(self, setup: Setup, outputs: Outputs, dtype: torch.dtype) -> float:
+    def _blur(self, setup: Setup, outputs: Outputs, dtype: str) -> Blur:
         if not self.reference.losses:
-            return lost_in_outputs(outputs, self.reference, dtype)
-        if dtype not in self._lost_in_targets:
-            self._runner.outputs(setup, targets := Targets(dtype))
-            self._lost_in_targets[dtype] = targets.lost_share
-        return self._lost_in_targets[dtype]
+            return blur_in_outputs(outputs, self.reference, dtype)
+        if dtype not in self._blurs:
+            watcher = BlurWatcher(dtype, self._tolerance)
+            self._runner.outputs(setup, watcher.watching(self._runner.models.values()))
+            self._blurs[dtype] = watcher.worst
+        return self._blurs[dtype]
 
     def _as_training(self, setup: Setup, dtype: str, outputs: Outputs) -> Agreement:
         """Judges a narrower type by what training depends on: the loss, and the gradients beside a batch's noise."""

@@ -1,5 +1,6 @@
 """A narrower type is judged by what training depends on, and a model in 16 bits by its own rounding noise."""
 
+import contextlib
 import dataclasses
 
 import pytest
@@ -157,6 +158,69 @@ def test_bf16_is_rejected_where_an_offset_hides_what_it_does_to_predictions(insi
     net = charge(nn.Sequential(nn.Linear(32, 8)), clock, plain=200, bf16=100).requires_grad_(False)
     net[0].bias += inside
     assert ids(tune(lambda: net(x) + outside, clock).changes) == ["autocast-bf16"] * is_kept
+
+
+def rows_with(feature):
+    return torch.cat([torch.randn(256, 31), feature[:, None]], 1)
+
+
+FEATURES = {
+    "a latitude": lambda: 37.7 + 0.05 * torch.randn(256),
+    "a timestamp": lambda: 1.7e9 + 86400 * torch.rand(256),
+    "an age": lambda: 40 + 12 * torch.randn(256),
+    "a constant": lambda: torch.full((256,), 37.7),
+    "a pixel that is nearly always black": lambda: torch.full((256,), -0.4242).index_fill(0, torch.tensor(7), -0.41),
+    "a small integer": lambda: torch.randint(200, 204, (256,)).float(),
+}
+
+
+def tune_a_table(feature, *first_layers):
+    clock = Clock()
+    last = charge(nn.Linear(32, 8), clock, plain=200, tf32=150, bf16=100)
+    net = nn.Sequential(*first_layers, nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU(), last)
+    return tune(training(net, [(rows_with(FEATURES[feature]()), torch.randint(8, (256,)))]), clock)
+
+
+@pytest.mark.parametrize("feature", list(FEATURES)[:2])
+def test_no_narrower_type_is_advised_that_would_blur_an_input_feature(feature):
+    tuning = tune_a_table(feature)
+    assert (tuning.changes, ids(trial for trial in tuning.rejected if trial.is_inexact)) == (
+        [],
+        ["tf32", "autocast-bf16"],
+    )
+    assert "Standardize the inputs." in str(tuning)
+    assert "autocast-bf16" in ids(tune_a_table(feature, nn.BatchNorm1d(32)).changes)
+
+
+@pytest.mark.parametrize("feature", list(FEATURES)[2:])
+def test_a_feature_that_16_bits_can_hold_is_no_obstacle(feature):
+    assert "autocast-bf16" in ids(tune_a_table(feature).changes)
+
+
+def test_a_feature_is_found_in_a_dict_and_beside_an_embedding():
+    class Table(nn.Sequential):
+        def forward(self, batch):
+            return self[1](torch.cat([self[0](batch["city"]), batch["numbers"]], 1))
+
+    clock = Clock()
+    net = Table(nn.Embedding(9, 8), charge(nn.Linear(40, 8), clock, plain=200, bf16=100))
+    batch = {"city": torch.randint(9, (256,)), "numbers": rows_with(FEATURES["a latitude"]())}
+    tuning = tune(training(net, [(batch, torch.randint(8, (256,)))]), clock)
+    assert (tuning.changes, "so close around 37.7" in " ".join(str(tuning).split())) == ([], True)
+
+
+@pytest.mark.parametrize("is_autocast_off", [False, True])
+def test_bf16_is_rejected_where_it_would_confuse_the_positions_of_a_rotary_embedding(is_autocast_off):
+    class Rotary(nn.Module):
+        def forward(self, x):
+            with torch.autocast("cpu", enabled=False) if is_autocast_off else contextlib.nullcontext():
+                angles = torch.arange(256.0)[:, None] @ 0.7 ** torch.arange(32.0)[None] * 8
+            return x + 0.01 * angles.float().cos()
+
+    clock = Clock()
+    tuning = tune(training(nn.Sequential(Rotary(), charge(nn.Linear(32, 8), clock, plain=200, bf16=100))), clock)
+    assert ids(tuning.changes) == ["autocast-bf16"] * is_autocast_off
+    assert ("angles up to 2,040" in " ".join(str(tuning).split())) != is_autocast_off
 
 
 def test_without_bf16_fp16_is_tried_with_a_loss_scale(gpu):
