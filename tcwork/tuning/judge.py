@@ -62,9 +62,10 @@ class Judge:
     def compare(self, setup: Setup, outputs: Outputs) -> Agreement:
         agreement = self._by_differences(setup, outputs)
         dtype = next((dtype for id, dtype in _NARROWEST_FIRST.items() if any(each.id == id for each in setup)), None)
-        if agreement.complaint or not dtype or (blur := self._blur(setup, outputs, dtype)).size <= self._tolerance:
+        if not dtype or agreement.difference is None:  # which is an inf or a NaN
             return agreement
-        return Agreement(*blur)
+        blur = self._blur(setup, outputs, dtype)  # its complaint comes first, since it names a cause and a fix
+        return Agreement(*blur) if blur.size > self._tolerance else agreement
 
     def check_replay(self, setup: Setup) -> str:
         """How a replay of the setup's CUDA graphs differs from its plain call. Empty if they agree."""

@@ -45,9 +45,8 @@ def details(tuning: ScriptTuning) -> Block:
     shown = blocks.spaced(blocks.div("tcw-trials", blocks.table(_HEADER, rows))) if rows else NOTHING
     first_with = {change.reason: change.title for change in reversed(tuning.changes) if change.reason}
     shown += blocks.joined(blocks.soft(f"{title}: {reason}") for reason, title in reversed(first_with.items()))
-    rejected = [replace(trial, line=f"# {trial.where}\n{trial.line}") for trial in tuning.rejected]
-    shown += tunings.details(replace(tuning, changes=[], rejected=rejected))
-    return shown + blocks.soft(_OF_THE_SEARCH if any(trial.wall_us for trial in tuning.rejected) else "")
+    rejected = list(map(_with_its_place, tuning.rejected))
+    return shown + tunings.details(replace(tuning, changes=[], rejected=rejected), f" {_OF_THE_SEARCH}")
 
 
 def edits(tuning: ScriptTuning) -> Block:
@@ -67,6 +66,11 @@ def measured_together(changes: Sequence[Trial]) -> Iterator[Sequence[Trial]]:
         if change.wall_us is not None:
             yield changes[start:end]
             start = end
+
+
+def _with_its_place(trial: Trial) -> Trial:
+    has_its_own = trial.line.startswith("# before ")
+    return trial if has_its_own else replace(trial, line=f"# {trial.where}\n{trial.line}")
 
 
 def _is_a_notebook(tuning: ScriptTuning) -> bool:

@@ -26,7 +26,7 @@ def summary(tuning: Tuning) -> Block:
     return shown + blocks.warnings(tuning.warnings) + blocks.statistics(_statistics(tuning))
 
 
-def details(tuning: Tuning) -> Block:
+def details(tuning: Tuning, about_rejected_times: str = "") -> Block:
     """What comes below a tuning's plot."""
     shown = NOTHING
     if tuning.changes:
@@ -37,7 +37,7 @@ def details(tuning: Tuning) -> Block:
     if tuning.rejected and not tuning.problem:
         rows = (_rejected_row(trial, tuning) for trial in tuning.rejected)
         shown += _table("tcw-trials tcw-rejected", ("Rejected", "Step", "Why"), rows)
-        shown += blocks.soft(_OWN_BASELINE if any(map(_times, tuning.rejected)) else "")
+        shown += blocks.soft(f"{_OWN_BASELINE}{about_rejected_times}" if any(map(_times, tuning.rejected)) else "")
         shown += blocks.joined(map(_inexact, tuning.rejected))
     return shown
 

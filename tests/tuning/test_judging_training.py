@@ -188,7 +188,7 @@ def test_no_narrower_type_is_advised_that_would_blur_an_input_feature(feature):
         [],
         ["tf32", "autocast-bf16"],
     )
-    assert "Standardize the inputs." in str(tuning)
+    assert all("Standardize the inputs." in trial.reason for trial in tuning.rejected if trial.is_inexact)
     assert "autocast-bf16" in ids(tune_a_table(feature, nn.BatchNorm1d(32)).changes)
 
 
