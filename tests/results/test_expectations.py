@@ -122,7 +122,8 @@ def test_a_change_that_did_not_help_is_in_the_json_too():
     (tried,) = (
         finding["did_not_help"] for finding in tc.run(STEM.replace(layout="NHWC"), gpu="T4").to_dict()["findings"]
     )
-    assert (tried["changes"], round(tried["before_us"]), round(tried["after_us"])) == ({"c": 8}, 78, 206)
+    before, after = (tc.run(STEM.replace(layout="NHWC", c=c)).gpu_us for c in (3, 8))
+    assert (tried["changes"], tried["before_us"], tried["after_us"]) == ({"c": 8}, before, after)
     assert "H100" in tried["device"]
 
 
