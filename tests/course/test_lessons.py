@@ -118,15 +118,20 @@ def test_an_older_gpus_refusal_comes_first_and_then_the_labelled_recording(gpu, 
     )
 
 
-@pytest.mark.parametrize(("edit", "status"), [("", 0), ("Tensor Cores did not run", 1), (r"\d+ TFLOP", 1)])
-def test_nbval_fails_on_a_changed_result(tmp_path, edit, status):
+def test_nbval_fails_on_a_changed_result(tmp_path):
     notebook = json.loads(PATHS[LESSONS[0].notebook].read_bytes())
     notebook["cells"] = notebook["cells"][:2]
     text = json.dumps(notebook)
-    (tmp_path / "first.ipynb").write_text(re.sub(edit, "changed", text) if edit else text)
+    for name, edit in {"same": "(?!)", "verdict": "Tensor Cores did not run", "rate": r"\d+ TFLOP"}.items():
+        (tmp_path / f"{name}.ipynb").write_text(re.sub(edit, "changed", text))
     shutil.copy(PATHS[LESSONS[0].notebook].with_name("conftest.py"), tmp_path)
-    command = [sys.executable, "-m", "pytest", "--nbval", "--nbval-current-env", "-p", "no:cacheprovider"]
-    assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == status
+    command = [sys.executable, "-m", "pytest", "--nbval", "--nbval-current-env", "-p", "no:cacheprovider", "-rpf"]
+    said = subprocess.run([*command, "--color=no"], cwd=tmp_path, capture_output=True, text=True).stdout
+    assert sorted(re.findall(r"(?m)^(PASSED|FAILED) (\w+)", said)) == [
+        ("FAILED", "rate"),
+        ("FAILED", "verdict"),
+        ("PASSED", "same"),
+    ]
 
 
 def test_the_check_of_the_machine_runs_by_itself_after_a_restart():

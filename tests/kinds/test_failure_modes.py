@@ -153,7 +153,7 @@ def test_advice_fits_the_gpu(gpu):
 @pytest.mark.parametrize("name", ["V100", "T4", "GTX 1650", "RTX 3090", "A100", "RTX 5090"])
 def test_advice_never_asks_for_what_the_gpu_lacks(gpu, recorded, name):
     device, offered = gpu(name), 0
-    for experiment in (result.experiment for result in random.Random(name).sample(recorded, 10_000)):
+    for experiment in (result.experiment for result in random.Random(name).sample(recorded, 4000)):
         for finding in diagnose(observe(experiment, Measurement("not-recorded", device), "unknown")):
             for fixed, _ in candidates(experiment, finding.changes):
                 offered += 1

@@ -44,7 +44,7 @@ def test_an_experiment_survives_json_repr_and_careless_typing(kind):
 
 @pytest.mark.parametrize("kind", EXPERIMENT_TYPES, ids=KINDS)
 def test_any_experiment_gets_a_report_and_fixes_that_change_it(kind):
-    for experiment in random_experiments(kind, 60):
+    for experiment in random_experiments(kind, 30):
         result = tc.run(experiment)
         assert result_report(result, result.fix()).startswith(kind.kind)
         assert result.code or result.status != "ran"

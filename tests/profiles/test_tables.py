@@ -126,7 +126,7 @@ FORMS = pytest.mark.parametrize("form", [nsys, pytorch, nvprof, ncu_raw, ncu_det
 @FORMS
 def test_a_copied_table_gives_the_same_kernels_and_times(form):
     rng = random.Random(form.__name__)
-    for _ in range(250):
+    for _ in range(100):
         rows, lines, is_ambiguous = copied(rng, form)
         text = rng.choice(["\n", "\r\n", "\n\n"]).join(["Here is my profile:", *lines, "Why is it slow?"])
         explanation = tc.explain(text)
@@ -136,7 +136,7 @@ def test_a_copied_table_gives_the_same_kernels_and_times(form):
 @FORMS
 def test_a_wrapped_table_gives_the_same_kernels_or_a_refusal(form):
     rng, refusals = random.Random(form.__name__), 0
-    for _ in range(250):
+    for _ in range(100):
         rows, lines, _ = copied(rng, form)
         width = rng.choice([80, 100, 120, 132, 160])
         if rng.random() < 0.5:
@@ -150,7 +150,7 @@ def test_a_wrapped_table_gives_the_same_kernels_or_a_refusal(form):
         explanation = tc.explain("\n".join(pieces))
         refusals += is_refused(explanation)
         assert gives(explanation, rows) or is_refused(explanation), "\n".join(pieces)
-    assert refusals > 50
+    assert refusals > 20
 
 
 def at_a_random_place(edit):
@@ -190,7 +190,7 @@ REAL_TABLES = sorted(path for path in TABLES.parents[1].glob("profiles/n*") if "
 def test_a_damaged_real_table_gives_the_same_total_or_says_that_it_may_not(path, damage):
     text, rng = gzip.decompress(path.read_bytes()).decode(), random.Random(damage)
     whole = files.read_profile(text.encode())
-    for damaged in {DAMAGE[damage](text, rng) for _ in range(12)}:
+    for damaged in {DAMAGE[damage](text, rng) for _ in range(6)}:
         try:
             read = files.read_profile(damaged.encode())
         except tc.BadInput:

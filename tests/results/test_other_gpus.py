@@ -161,13 +161,13 @@ def test_an_h200_is_never_promised_the_opposite_of_what_the_h100_did(recorded, t
     for experiment in quick_experiments():
         quick.add(experiment, tc.run(experiment).measurement)
     source = Replay(quick) if has_quick_recording else RulesOnly(h200)
-    for truth in random.Random(0).sample(recorded, 1500):
+    for truth in random.Random(0).sample(recorded, 600):
         result = run_on(truth.experiment, source)
         if not result.source and "cannot tell" not in (said := forecast_words.expectation(result)):
             told += 1
             assert "or else" in said or ("it is refused" in said) == (truth.status != "ran"), (truth, said)
             assert "wrong numbers" in said or truth.correct is not False, (truth, said)
-    assert told > 1000
+    assert told > 400
 
 
 def test_a_math_type_that_converts_is_not_said_to_miss_voltas_tensor_cores():

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import shutil
 import subprocess
 import tempfile
 from functools import cache
@@ -12,6 +13,7 @@ import numpy as np
 
 from tcwork.kinds.gemm import experiment
 
+_COMPILER = "g++", "-std=c++20", "-O1", "-march=native", "-fPIC"
 _MAP_WORDS = 5  # of the mock's TensorMap
 
 
@@ -21,12 +23,20 @@ def program(source, *_):
 
 
 @cache
+def _precompiled_header():
+    """A folder with mock_hopper.h precompiled, since the standard headers take most of a build's time."""
+    folder = tempfile.TemporaryDirectory()
+    header = shutil.copy(Path(__file__).with_suffix(".h"), folder.name)
+    subprocess.run([*_COMPILER, "-xc++-header", header, "-o", f"{header}.gch"], check=True)
+    return folder
+
+
+@cache
 def build(source):
     for header in Path(experiment.__file__).parent.glob("rungs/*.cuh"):
         source = source.replace(header.read_text(encoding="utf-8"), "")
     source = re.sub(r"extern __shared__ .* tiles\[\]", "half* tiles = block->shared", source)
-    header = Path(__file__).with_suffix(".h")
-    command = ["g++", "-std=c++20", "-O1", "-march=native", "-shared", "-fPIC", "-include", header, "-xc++", "-"]
+    command = [*_COMPILER, "-shared", "-include", Path(_precompiled_header().name, "mock_hopper.h"), "-xc++", "-"]
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "rung.so")
         subprocess.run([*command, "-o", library], input=source.replace("__shared__", "static"), text=True, check=True)

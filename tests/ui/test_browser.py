@@ -1,10 +1,5 @@
 """Real JupyterLab in Chromium, opened as `tcwork lab` opens it."""
 
-import html
-import itertools
-import re
-from contextlib import suppress
-
 import nbformat
 import pytest
 
@@ -12,11 +7,9 @@ import tcwork as tc
 from tcwork.commands.bench import browser
 from tcwork.kinds import KINDS
 from tcwork.model.experiment import describe_fields
-from tcwork.sources.choice import replay_source
 from tcwork.sources.machine import LAB_UPLOAD_BYTES
-from tcwork.sources.nearby import size_steps
 from tcwork.ui import words
-from tcwork.ui.results import summary
+from tests.support.routes import fields_to_choose, route_through, summary_of
 
 pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("page")]  # so that JupyterLab starts once
 
@@ -77,58 +70,23 @@ def test_every_preset_fits_the_screen_with_its_plot_and_with_its_code(page, kind
 
     panel = open_panel(page, kind)
     room = page.locator(".jp-WindowedPanel-outer").first.bounding_box()["height"]
-    for _ in ("plot", "code"):
+    for drawing_ms in (500, 150):  # for plotly, and then for the code in its place
         for preset in KINDS[kind].presets[::-1]:  # the failures come last, under a full history
             panel.locator("select").first.select_option(label=preset.title)
             expect(panel.locator(".tcw-verdict")).to_contain_text(words.headline(tc.run(preset.experiment))[1])
-            page.wait_for_timeout(500)  # for plotly to draw
+            page.wait_for_timeout(drawing_ms)
             assert panel.bounding_box()["height"] <= room, preset.title
         panel.get_by_role("button", name="Show code").click()
     expect(page.locator("[data-mime-type='application/vnd.jupyter.stderr']")).to_have_count(0)
 
 
-def summary_of(experiment):
-    return " ".join(html.unescape(re.sub("<[^>]+>", "", summary(tc.run(experiment)).html)).split())
-
-
-def moves_from(experiment, name):
-    """Where this control leads, among the values that it offers."""
-    spec = experiment.specs()[name]
-    sizes = size_steps(replay_source().recording, experiment)
-    for value in spec.options or sizes.get(name, (False, True)):
-        if value != getattr(experiment, name):
-            with suppress(tc.BadInput):
-                yield experiment.replace(**{name: value})
-
-
-def one_menu_further(routes):
-    for preset, before, moves in routes:
-        for menu in before.active_fields():
-            if before.specs()[menu].options:
-                for after in moves_from(before, menu):
-                    yield preset, after, [*moves, (menu, after)]
-
-
-def route_through(kind, name):
-    """A preset, and the fewest moves from it that end with this control changing what is shown."""
-    routes = [(preset, preset.experiment, []) for preset in KINDS[kind].presets]
-    for _ in range(3):  # a hidden control may take two menus to appear
-        routes, to_extend = itertools.tee(routes)
-        for preset, before, moves in routes:
-            for after in moves_from(before, name) if name in before.active_fields() else ():
-                if summary_of(after) != summary_of(before):
-                    return preset, [*moves, (name, after)]
-        routes = one_menu_further(to_extend)
-    pytest.fail(f"Nothing in the {kind} playground shows an effect of {name}")
-
-
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_control_gives_the_result_of_its_new_value(page, kind):
+def test_each_type_of_control_gives_the_result_of_its_new_value(page, kind):
     from playwright.sync_api import expect
 
     panel = open_panel(page, kind)
-    specs = KINDS[kind].experiment.specs()
-    for field in (name for name in specs if len(specs[name].steps) != 1):  # one recorded size leaves nothing to choose
+    last_of_each_type = {spec.control: name for name, spec in fields_to_choose(kind).items()}  # often a hidden one
+    for field in last_of_each_type.values():
         preset, moves = route_through(kind, field)
         panel.locator("select").first.select_option(label=preset.title)
         expect(panel).to_contain_text(summary_of(preset.experiment))

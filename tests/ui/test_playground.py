@@ -18,9 +18,10 @@ from tcwork.model.files import shipped_notebooks
 from tcwork.sources.choice import current_source, replay_source
 from tcwork.sources.nearby import size_steps
 from tcwork.ui import forecast_words, words
-from tcwork.ui.results import code_diff
+from tcwork.ui.results import code_diff, summary
 from tcwork.ui.widgets.boxes import _example
 from tcwork.ui.widgets.controls import Controls
+from tests.support.routes import fields_to_choose, route_through
 from tests.support.traces import SGEMM, mm, trace
 
 
@@ -174,6 +175,18 @@ def test_a_choice_that_was_not_recorded_offers_the_nearest():
     assert "Expected, not measured" in shown(playground)
     playground._nearest.children[1].click()
     assert playground.wait().experiment == INT8.replace(c=130)  # refused, like 133
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_control_gives_the_result_of_its_new_value(kind):
+    playground = tc.playground(kind)
+    for field in fields_to_choose(kind):
+        preset, moves = route_through(kind, field)
+        playground.select(preset.experiment)
+        for name, experiment in moves:
+            playground.controls[name].value = getattr(experiment, name)
+            assert playground.wait().experiment.key == experiment.key
+            assert summary(tc.run(experiment)).html in shown(playground)
 
 
 def test_only_controls_with_an_effect_are_shown():

@@ -59,7 +59,7 @@ def span_in(stack: Stack, loop_start: Position, place: Position) -> Span | None:
     if any(name in inputs or not isinstance(variables.get(name), float) for name in {*outputs} - {*tensors}):
         return None
     attached = [name for name in tensors if variables[name].requires_grad]
-    if _may_be_differentiated(attached, outside, list(map(stack.tree, stack.units())), inside):
+    if _may_be_differentiated(attached, outside, stack, inside):
         return None
     code = frame.f_code
     of_the_call = set() if runs_once else {*code.co_varnames, *code.co_cellvars, *code.co_freevars} - changing
@@ -90,12 +90,16 @@ def _sharing_variables(tree: ast.AST, loop: ast.AST) -> list[ast.AST]:
     return [node for node in ast.walk(tree) if node not in foreign]
 
 
-def _may_be_differentiated(outputs: list[str], outside: list[ast.AST], trees: list[Any], inside: set[int]) -> bool:
+def _may_be_differentiated(outputs: list[str], outside: list[ast.AST], stack: Stack, inside: set[int]) -> bool:
     """Whether code outside the step, which may not have run yet, could need the gradient of a detached output."""
     of_values = {id(node.value) for node in outside if isinstance(node, ast.Attribute) and node.attr in _VALUE_ONLY}
     names = [node for node in outside if isinstance(node, ast.Name) and id(node) not in of_values]
-    calls = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call) and id(node) not in inside]
-    return not (set(outputs).isdisjoint(names_in(names, ast.Load)) or _DERIVATIVES.isdisjoint(_called(calls)))
+    if set(outputs).isdisjoint(names_in(names, ast.Load)):
+        return False
+    # A project may have hundreds of modules, so only those that could hold such a call are parsed.
+    units = (unit for unit, text in stack.units().items() if any(name in text for name in _DERIVATIVES))
+    nodes = (node for unit in units for node in ast.walk(stack.tree(unit)) if id(node) not in inside)
+    return not _DERIVATIVES.isdisjoint(_called([node for node in nodes if isinstance(node, ast.Call)]))
 
 
 def _simple(statements: Sequence[ast.stmt]) -> Iterator[ast.AST]:
