@@ -55,6 +55,7 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     if OUTER_MODE != "live":
         gc.freeze()  # collections then pass over the imported libraries
+        gc.set_threshold(50_000)  # and take less of the suite's time
 
 
 def pytest_runtest_setup(item):

@@ -74,7 +74,6 @@ def declare(id: str, **traits: Any) -> FailureMode:
 def _enter(mode: FailureMode, reads: type[Seen], test: Callable[[Seen], Diagnosis]) -> Rule[Seen]:
     rule = Rule(mode, reads, test)
     RULES.append(rule)
-    _rules_for.cache_clear()
     return rule
 
 
@@ -116,7 +115,6 @@ def _apply_rules(seen: Observation, own_rules_only: bool = False) -> tuple[Findi
     return worst_first(findings)
 
 
-@cache
 def _rules_for(observation: type[Observation]) -> list[Rule[Any]]:
     """The rules about the machine, and then the observation's own: in its `mode_order`, or else as they are written."""
     places = {id: place for place, id in enumerate(observation.mode_order)}

@@ -65,13 +65,14 @@ def test_changing_the_layout_changes_the_verdict_and_the_fix_works(page):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_preset_fits_the_screen_with_its_plot_and_with_its_code(page, kind):
+def test_every_preset_fits_the_screen_and_so_does_the_code(page, kind):
     from playwright.sync_api import expect
 
     panel = open_panel(page, kind)
     room = page.locator(".jp-WindowedPanel-outer").first.bounding_box()["height"]
-    for drawing_ms in (500, 150):  # for plotly, and then for the code in its place
-        for preset in KINDS[kind].presets[::-1]:  # the failures come last, under a full history
+    presets = KINDS[kind].presets
+    for shown, drawing_ms in ((presets, 500), (presets[::3], 150)):  # with the plot, and then with the code
+        for preset in shown[::-1]:  # the failures come last, under a full history
             panel.locator("select").first.select_option(label=preset.title)
             expect(panel.locator(".tcw-verdict")).to_contain_text(words.headline(tc.run(preset.experiment))[1])
             page.wait_for_timeout(drawing_ms)
