@@ -14,13 +14,17 @@ from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 
+import torch
+
+from tcwork.cuda.activity import capture_if_possible
+from tcwork.cuda.device import l2_clearer
+from tcwork.cuda.job import run_as_file
+from tcwork.cuda.timer import KernelTimes, Work
 from tcwork.kinds.gemm.experiment import BENCH_SHAPES, Gemm, ideas_of
 from tcwork.kinds.gemm.planner import Plan, estimated_cycles, possible_plans
 from tcwork.kinds.gemm.program import gemm_program
 from tcwork.kinds.gemm.races import Shape, layer_shapes, random_shapes
 
-Work = Callable[[], object]
-KernelTimes = list[tuple[str, float]]
 IDEAS = ideas_of("split")
 _BEST, _MOST, _ROUNDS = 20, 50, 3
 
@@ -34,7 +38,8 @@ def shapes() -> list[Shape]:
         return 2 ** chance.choice([0, 4, 6, 7, 8, 8, 9, 9, 10, 10, 11, 11, 12, 13]), n, k
 
     drawn = [*random_shapes(1, 500), *(like_a_layer() for _ in range(400)), *BENCH_SHAPES, (256, 4096, 4096)]
-    return [shape for shape in dict.fromkeys(drawn) if shape not in layer_shapes()]
+    held_out = set(layer_shapes())
+    return [shape for shape in dict.fromkeys(drawn) if shape not in held_out]
 
 
 def likely_plans(shape: Shape, at_once: dict[int, int]) -> list[Plan]:
@@ -47,11 +52,6 @@ def likely_plans(shape: Shape, at_once: dict[int, int]) -> list[Plan]:
 
 
 def measure(program: dict[str, Any], path: Path) -> None:
-    import torch
-
-    from tcwork.cuda.activity import capture_if_possible
-    from tcwork.cuda.device import l2_clearer
-
     at_once, clear, capture = program["at_once"], l2_clearer(), capture_if_possible()
     plans = {shape: likely_plans(shape, at_once) for shape in shapes()}
     kernels = {(plan, plan.rounds(*shape[:2], at_once) == 1) for shape in plans for plan in plans[shape]}
@@ -86,9 +86,8 @@ def judge(path: Path) -> None:
     for row in map(json.loads, path.read_text().splitlines()):
         at_once = {int(size): count for size, count in row["at_once"].items()}
         times = {Plan(*plan): us for *plan, us in row["plans"]}
-        choice = min(
-            times, key=partial(estimated_cycles, **dict(zip("mnk", row["shape"], strict=True)), at_once=at_once)
-        )
+        m, n, k = row["shape"]
+        choice = min(times, key=partial(estimated_cycles, m=m, n=n, k=k, at_once=at_once))
         chosen.append(row["cublas"] / times[choice])
         fastest.append(row["cublas"] / min(times.values()))
     for title, shares in (("The planner's choice", chosen), ("The fastest plan", fastest)):
@@ -97,7 +96,5 @@ def judge(path: Path) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1] == "measure":
-        from tcwork.cuda.job import run_as_file
-
         measure(run_as_file(gemm_program(Gemm(rung="split")).opening, "<program>"), Path(sys.argv[2]))
     judge(Path(sys.argv[2]))

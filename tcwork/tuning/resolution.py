@@ -15,6 +15,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from tcwork.auditing.capture.tensors import is_strided, leaves
+from tcwork.cuda.job import torch_dtype
 from tcwork.model.dtypes import DTYPES
 from tcwork.tuning.outputs import Outputs
 
@@ -80,7 +81,7 @@ def _in_predictions(rows: torch.Tensor, dtype: str) -> Blur:
     if len(rows) < _FEWEST_VALUES or rows.is_complex():
         return Blur()
     rows = rows.float()
-    error, variance = float((_in_16_bits(rows, dtype) - rows).square().nanmean()), float(rows.var(0).nanmean())
+    error, variance = float((rows.to(torch_dtype(dtype)) - rows).square().nanmean()), float(rows.var(0).nanmean())
     lost = math.sqrt(error / variance) if variance > 0 else 0
     return Blur(
         lost,
@@ -135,8 +136,4 @@ def _is_plain(value: object) -> bool:
 def _fits(values: torch.Tensor, dtype: str) -> bool:
     """Whether they come from that 16-bit type. Values that were scaled back in fp32 do not."""
     is_possible = DTYPES[dtype].bits == 16 and values.is_floating_point()
-    return is_possible and bool((_in_16_bits(values.detach(), dtype) == values).all())
-
-
-def _in_16_bits(values: torch.Tensor, dtype: str) -> torch.Tensor:
-    return values.to(getattr(torch, DTYPES[dtype].torch_name))
+    return is_possible and bool((values.detach().to(torch_dtype(dtype)) == values).all())
