@@ -14,6 +14,7 @@ from tcwork.course.recorded_cells import MAGIC, cells_probe
 from tcwork.course.rehearsal import cells, rehearse, run_cells
 from tcwork.model.measurement import OLDER_CODE
 from tcwork.sources.choice import current_source, imposed, replay_source, source_named
+from tcwork.sources.recording import Recording, Replay
 from tests.support.lessons import PATHS
 
 NOTEBOOK = PATHS["13-training.ipynb"]
@@ -72,8 +73,8 @@ def test_a_cell_whose_earlier_cells_have_changed_since_the_recording_says_so(mon
     assert "recorded with an earlier version" in shown.html
 
 
-def test_a_recording_without_the_lesson_shows_the_shipped_training_runs_and_no_times_of_its_own(shown):
-    with imposed(source_named("H200")):
+def test_a_recording_without_the_lesson_shows_the_shipped_training_runs_and_no_times_of_its_own(shown, tmp_path):
+    with imposed(Replay(Recording(source_named("H200").device(), "2026-01-01", tmp_path / "empty.json"))):
         rehearse(NOTEBOOK)
         *_, three = run_cells([OPENING, GEMMS, "tc.compare(gemms())"])
     assert shown.html.count(FROM_THE_H100) == len(STEPS)
