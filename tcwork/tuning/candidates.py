@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 _CAPTURABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
 _MOST_LISTED_LAYERS, _MOST_PADDED_SIZES = 3, 3
 _PADDING_MARK = "uses_padding"
+DEFERRED_STOP = "deferred-stop"
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,11 @@ class Candidate:
     definitions: tuple[str, ...] = ()  # the imports and functions that the statements need
     marks: tuple[str, ...] = ()  # the attributes that it gives to the modules whose `forward` it wraps
     optimizers: tuple[torch.optim.Optimizer, ...] = ()  # whose options it sets
+    replaces: tuple[tuple[object, str], ...] = ()  # a library's classes, each with the attribute that it sets
     costs_precision: bool = False
     fallback_for: str = ""  # it is tried only if that candidate was wrong, or could not be run
     context: str = ""  # the context manager that it puts around the whole step, if it does
+    compiles: bool = False
     hides_modules: bool = False  # whether hooks on the modules no longer run
     is_global: bool = False  # whether other threads would get it too
     wraps_the_model: bool = False  # and so must come after the lines for its layers, in case it is one itself
@@ -87,15 +91,14 @@ class Candidates:
     def compiled(self) -> Iterator[Candidate]:
         """The ways to compile: the models, and then all of the step, with its loss and its optimizer."""
         if self._wraps_modules():
-            yield self._wrapping("compile", "torch.compile", "torch.compile", "")
+            yield replace(self._wrapping("compile", "torch.compile", "torch.compile", ""), compiles=True)
         if self.wraps_the_step:
             id, step = "compile-step" if self._wraps_modules() else "compile", self.step_name or "step"
             # torch.compile would move the step counts to the GPU by itself, and compile again after each undo.
             names = [name for name, each in self.optimizers.items() if "capturable" in each.defaults]
             options = dict.fromkeys(names if self.device_type == "cuda" else (), "capturable")
-            candidate = Candidate(
-                id, "torch.compile of the step", f"{step} = torch.compile({step})", hides_modules=True
-            )
+            line = f"{step} = torch.compile({step})"
+            candidate = Candidate(id, "torch.compile of the step", line, compiles=True, hides_modules=True)
             yield self._with_options(candidate, options)
 
     def _fused_optimizers(self) -> Iterator[Candidate]:
@@ -129,8 +132,10 @@ class Candidates:
         if self.survey.generates and speakers:
             lines = "".join(pasted.STATIC_CACHE.format(model=name) for name in speakers) + graph.statements
             title = "A static KV cache, and a CUDA graph for each token"
-            graph = replace(graph, id="static-cache", title=title, statements=lines)
-        yield graph
+            yield replace(graph, id="static-cache", title=title, statements=lines)
+            yield from _deferred_stop_check()
+        else:
+            yield graph
 
     def _graphed_step(self) -> Candidate:
         must_wait = self.survey.waits and not self.survey.returns_numbers  # which a graph can read after its replay
@@ -309,6 +314,14 @@ class Candidates:
     def _is_on_tensor_cores(self, call: MatrixCall) -> bool:
         dtype = call.facts.get("dtype")
         return dtype in ("fp16", "bf16") or (dtype == "fp32" and call.facts["tf32"])
+
+
+def _deferred_stop_check() -> Iterator[Candidate]:
+    """It lets Python prepare the next token while the GPU computes this one, if this Transformers has the means."""
+    if check := getattr(sys.modules.get("transformers.generation.utils"), "DeferredStopCheck", None):
+        title, definitions = "No wait after each token", (pasted.DEFER_STOP_CHECK,)
+        replaces = ((check, "is_supported"),)
+        yield Candidate(DEFERRED_STOP, title, "defer_stop_check()", "", definitions, replaces=replaces, is_global=True)
 
 
 def _can_be_fused(optimizer: torch.optim.Optimizer, device_type: str) -> bool:

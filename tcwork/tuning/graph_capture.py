@@ -22,7 +22,7 @@ import numpy as np
 import torch
 
 from tcwork.auditing.capture.tensors import storage_id, tensors_in
-from tcwork.auditing.capture.watcher import hide_from_dynamo, operator_name, unwatched, watching
+from tcwork.auditing.capture.watcher import compiler_stance, hide_from_dynamo, operator_name, unwatched, watching
 from tcwork.auditing.undo.frames import is_a_users_file, is_machinery, module_of
 from tcwork.profiles.operators import READS_VALUES_BACK
 from tcwork.tuning.graph_inputs import Code, Flat
@@ -209,9 +209,8 @@ class Graph:
 def capture(function: Callable[[], Any], stream: Any) -> tuple[Any, Callable[[], None]]:
     """Captures the call without running its kernels, and gives its output and a function that replays it."""
     graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
-    is_compiled = "torch._dynamo" in sys.modules
     torch.clear_autocast_cache()  # the graph must make its own casts
-    with on_stream(stream), torch.compiler.set_stance("fail_on_recompile") if is_compiled else nullcontext():
+    with on_stream(stream), compiler_stance("fail_on_recompile"):
         graph.capture_begin(pool, capture_error_mode="relaxed")  # a DataLoader's thread goes on pinning memory
         try:
             output = function()

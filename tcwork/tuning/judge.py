@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cached_property
+from operator import attrgetter
 from statistics import fmean
 from typing import NamedTuple
 
+from tcwork.auditing.capture.watcher import compiler_stance
 from tcwork.tuning import Settings
 from tcwork.tuning.outputs import Difference, Outputs, Part
 from tcwork.tuning.patching import Setup
-from tcwork.tuning.randomness import with_rounding_noise
+from tcwork.tuning.randomness import with_other_masks, with_rounding_noise
 from tcwork.tuning.resolution import Blur, BlurWatcher, blur_in_outputs
 from tcwork.tuning.runner import Context, Runner
 from tcwork.tuning.survey import Survey
@@ -22,9 +24,10 @@ _OVER_NOISE, _FAR_OVER_NOISE = 1.5, 100
 _NEVER_SUSPECT = 1e-3
 _MUCH_LESS, _NO_MORE = 1 / 3, 1.25  # than another batch moves the gradients
 _UNRELATED = math.sqrt(2)  # the distance of unrelated gradients; more shows only that the batch was memorized
-_OVER_A_NUDGE = 2
+_OVER_A_NUDGE, _OVER_OTHER_MASKS = 2, 2
 _ROUNDINGS = 4  # in a nudge for a network with batch norm, which amplifies those of all its first layers
 _PAIRED_STEPS = 5
+_SIZE = attrgetter("size")
 _NARROWEST_FIRST = {"autocast-bf16": "bf16", "autocast-fp16": "fp16", "tf32": "tf32"}
 _NEAR_TIES = "The scores agree, but in 16 bits a near tie can come out otherwise, and some integers differ."
 # Kernels that add with atomics differ a little from run to run. Another batch differs by far more.
@@ -61,6 +64,8 @@ class Judge:
 
     def compare(self, setup: Setup, outputs: Outputs) -> Agreement:
         agreement = self._by_differences(setup, outputs)
+        if agreement.complaint and self._runner.keeps_dropout(setup):
+            return self._beside_other_masks(setup, outputs)
         dtype = next((dtype for id, dtype in _NARROWEST_FIRST.items() if any(each.id == id for each in setup)), None)
         if not dtype or agreement.difference is None:  # which is an inf or a NaN
             return agreement
@@ -104,6 +109,21 @@ class Judge:
         if narrower and self._trains and math.isfinite(worst.size):
             return self._as_training(setup, max(narrower, key=lambda id: id != "tf32"), outputs)
         return Agreement(worst.size if math.isfinite(worst.size) else None, self._complaint(worst))
+
+    def _beside_other_masks(self, setup: Setup, outputs: Outputs) -> Agreement:
+        """Compiled code draws its own dropout masks, so it may differ from eager code as much as other masks do."""
+        with compiler_stance("force_eager"):
+            eager = self._runner.outputs(setup)
+            redrawing = with_other_masks(self._runner.machine.device), with_rounding_noise(sets_switches=False)
+            redrawn = self._runner.outputs(setup, *redrawing)
+        worst, by_masks = (
+            max((found for found in each.differences_from(eager) if found.part != "one gradient"), key=_SIZE)
+            for each in (outputs, redrawn)
+        )
+        said = f"{_sentence(worst)}, and other dropout masks give {by_masks.size:.1e}."
+        if math.isfinite(worst.size) and worst.size <= max(_OVER_OTHER_MASKS * by_masks.size, self._tolerance):
+            return Agreement(None, remark=f"{said} Compiled code draws its own, so a small error would not show.")
+        return Agreement(worst.size if math.isfinite(worst.size) else None, said)
 
     def _blur(self, setup: Setup, outputs: Outputs, dtype: str) -> Blur:
         if not self.reference.losses:

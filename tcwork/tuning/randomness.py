@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tcwork.auditing.capture.tensors import tensors_in
-from tcwork.auditing.capture.watcher import operator_name, watching
+from tcwork.auditing.capture.watcher import compiler_stance, operator_name, watching
 from tcwork.auditing.undo.side_effects import diverted
 from tcwork.cuda.flags import allows_tf32, keeping_flags
 from tcwork.model.dtypes import DTYPES, dtype_named
@@ -37,6 +37,8 @@ def without_dropout(rnns: Iterable[nn.RNNBase]) -> Iterator[None]:
         return input
 
     with ExitStack() as patches:
+        # torch.compile does not notice the replacements, and would cache code without dropout for the real training.
+        patches.enter_context(compiler_stance("force_eager"))
         for name in _DROPOUTS:
             patches.enter_context(diverted(F, name, identity))
         patches.enter_context(diverted(F, "scaled_dot_product_attention", attention_without_dropout))
@@ -45,6 +47,13 @@ def without_dropout(rnns: Iterable[nn.RNNBase]) -> Iterator[None]:
         # Only this thread gets the replacements, and activation checkpointing calls them in the backward pass.
         patches.enter_context(torch.autograd.set_multithreading_enabled(False))
         yield
+
+
+@contextmanager
+def with_other_masks(device: torch.device) -> Iterator[None]:
+    """Moves the random generator on, so that dropout draws other masks."""
+    torch.rand(1, device=device)
+    yield
 
 
 @contextmanager

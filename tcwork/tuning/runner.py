@@ -77,6 +77,10 @@ class Runner:
         """Whether it can be timed without another capture."""
         return key_of(setup) in self._captured or not _has_a_graph(setup)
 
+    def keeps_dropout(self, setup: Setup) -> bool:
+        """Whether its results come with dropout, which cannot be taken out of compiled code."""
+        return self.skips_dropout and any(candidate.compiles for candidate in setup)
+
     def drop_graphs(self, setup: Setup) -> None:
         if _has_a_graph(setup):
             self.patcher.forget(key_of(setup))
@@ -162,7 +166,7 @@ class Runner:
                 stack.enter_context(_without_graphs())
             elif any(candidate.costs_precision for candidate in setup):
                 stack.enter_context(raising_on_the_host())
-            if self.skips_dropout:
+            if self.skips_dropout and not self.keeps_dropout(setup):
                 stack.enter_context(without_dropout(self.trials.variables.instances(nn.RNNBase)))
             for context in contexts:
                 stack.enter_context(context)

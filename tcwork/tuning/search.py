@@ -15,7 +15,7 @@ from tcwork.diagnosis.pasted import FP16_TRAINING_LINES
 from tcwork.diagnosis.switches import CUDA_GRAPH, FUSED_OPTIMIZER
 from tcwork.diagnosis.thresholds import WORTH_A_GRAPH, WORTH_A_SWITCH
 from tcwork.tuning import graphs
-from tcwork.tuning.candidates import Candidate, Candidates, code_of
+from tcwork.tuning.candidates import DEFERRED_STOP, Candidate, Candidates, code_of
 from tcwork.tuning.judge import Agreement, Judge
 from tcwork.tuning.patching import Key, Setup, key_of
 from tcwork.tuning.report import Suggestion, Trial
@@ -252,7 +252,7 @@ class Search:
             return _Attempt(Outcome.FAILED, f"A graph cannot hold the call: {obstacle}.")
         except Exception as error:
             self._runner.machine.now()  # raises if the CUDA context is lost, which ends the search
-            said = str(error).strip().partition("\n")[0][:200]
+            said = str(error).strip().replace(":\n", ": ").partition("\n")[0][:200]
             return _Attempt(Outcome.FAILED, f"The step raised {type(error).__name__}: {said}")
 
     def _measure(self, setup: Setup) -> _Attempt:
@@ -310,7 +310,9 @@ class Search:
         self._deadline, self.compile_seconds = math.inf, 0  # the user asked for this wait
         base = [candidate for candidate in self.kept if not candidate.is_a_graph]
         graph = [candidate for candidate in self.kept if candidate.id == CUDA_GRAPH.id]
-        for candidate in list(self.candidates.compiled())[: 1 if graph else None]:
+        for candidate in list(self.candidates.compiled()):
+            if candidate.id == "compile-step":  # its gain is the optimizer, which is not compiled if it is fused
+                base, graph = [each for each in base if not _changes_only_launches(each)], []
             plain = [*base, candidate]
             self._progress(COMPILING)
             start = self._now()
@@ -359,7 +361,7 @@ class Search:
 
 
 def _changes_only_launches(candidate: Candidate) -> bool:
-    return candidate.is_a_graph or candidate.id == FUSED_OPTIMIZER.id
+    return candidate.is_a_graph or candidate.id in (FUSED_OPTIMIZER.id, DEFERRED_STOP)
 
 
 def _why_lost(times: Race) -> str:

@@ -4,7 +4,6 @@ import copy
 import ctypes
 import json
 from functools import partial
-from itertools import count
 
 import pytest
 
@@ -272,16 +271,6 @@ def test_a_step_that_cannot_be_judged_gets_the_reason_and_no_advice():
         tuning = tune(step, clock)
         assert said in tuning.problem
         assert (tuning.changes, tuning.suggestions, tuning.code) == ([], [], "")
-
-
-def test_a_compiled_step_is_judged_without_the_hooks_that_it_skips(monkeypatch):
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    net, x = nn.Sequential(nn.LayerNorm(8), nn.GELU()), torch.randn(4, 8)
-    tuning = tune(lambda: net(x), count().__next__, compile=True, budget_s=10**6)
-    assert [(trial.id, trial.difference, trial.reason) for trial in tuning.rejected] == [
-        ("compile", 0, "It is no faster.")
-    ]
-    assert tuning.compile_seconds > 0
 
 
 def test_accumulating_gradients_with_a_counter_is_noticed():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -31,9 +31,14 @@ def watching(handler: Handler) -> Iterator[None]:
     """A context in which `handler` is called in place of each operator."""
     hide_from_dynamo(_Watcher.__torch_dispatch__)
     # Under any dispatch mode, torch 2.9 compiles again in each call, until it gives up on the function for good.
-    would_recompile = torch.__version__.startswith("2.9.") and "torch._dynamo" in sys.modules
-    with torch.compiler.set_stance("eager_on_recompile") if would_recompile else nullcontext(), _Watcher(handler):
+    would_recompile = torch.__version__.startswith("2.9.")
+    with compiler_stance("eager_on_recompile") if would_recompile else nullcontext(), _Watcher(handler):
         yield
+
+
+def compiler_stance(stance: str) -> AbstractContextManager[object]:
+    """`torch.compiler.set_stance`, which takes seconds to import where nothing has been compiled."""
+    return torch.compiler.set_stance(stance) if "torch._dynamo" in sys.modules else nullcontext()
 
 
 @contextmanager

@@ -21,7 +21,8 @@ _NOT_THE_USERS = (
 # They write caches and start threads for themselves, and none of that is the user's state.
 _MACHINERY = re.compile(
     r"(importlib|_frozen_importlib\w*|triton|numba|cupy|jax|torch\._inductor|torch\._dynamo\.convert_frame"
-    r"|torch\.utils\.cpp_extension|torch\.nn\.parallel\.parallel_apply)\b"
+    r"|torch\._functorch\._aot_autograd\.autograd_cache|torch\.utils\.cpp_extension"
+    r"|torch\.nn\.parallel\.parallel_apply)\b"
 )
 _KERNEL_LAUNCHERS = ("triton", "numba", "cupy", "torch._inductor")
 _TRAINER_RUN = re.compile(r"\w*Trainer\.(train|fit|evaluate|validate|test|predict)")

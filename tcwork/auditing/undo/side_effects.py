@@ -145,6 +145,7 @@ def diverted(owner: object, name: str, replacement: Callable[..., Any]) -> Abstr
     def either(*args: Any, **kwargs: Any) -> Any:
         return (replacement if _trial.is_running else original)(*args, **kwargs)
 
+    hide_from_dynamo(either)  # which would take one branch for good
     return patch.object(owner, name, either)
 
 
