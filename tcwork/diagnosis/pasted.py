@@ -128,17 +128,6 @@ STATIC_CACHE = """\
 {model}.generation_config.cache_implementation = "static"
 {model}.generation_config.disable_compile = True
 """
-DEFER_STOP_CHECK = """\
-def defer_stop_check():
-    # `generate` waits for each token to see whether it is the last. On a Mac it looks one token later, and takes back
-    # the extra one. Here it does the same, so your own stopping criteria get one more call, and seeded samples change.
-    from transformers.generation.utils import DeferredStopCheck
-
-    def is_supported(device, *args, **kwargs):
-        return as_shipped(torch.device("mps") if device.type == "cuda" else device, *args, **kwargs)
-
-    as_shipped, DeferredStopCheck.is_supported = DeferredStopCheck.is_supported, staticmethod(is_supported)
-"""
 FUNCTOOLS = "import functools"
 SDPA_IMPORT = "from torch.nn.attention import SDPBackend, sdpa_kernel"
 # The other backends stay allowed, for the inputs that cuDNN does not take.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +23,6 @@ _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 _CAPTURABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
 _MOST_LISTED_LAYERS, _MOST_PADDED_SIZES = 3, 3
 _PADDING_MARK = "uses_padding"
-DEFERRED_STOP = "deferred-stop"
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,6 @@ class Candidate:
     definitions: tuple[str, ...] = ()  # the imports and functions that the statements need
     marks: tuple[str, ...] = ()  # the attributes that it gives to the modules whose `forward` it wraps
     optimizers: tuple[torch.optim.Optimizer, ...] = ()  # whose options it sets
-    replaces: tuple[tuple[object, str], ...] = ()  # a library's classes, each with the attribute that it sets
     costs_precision: bool = False
     fallback_for: str = ""  # it is tried only if that candidate was wrong, or could not be run
     context: str = ""  # the context manager that it puts around the whole step, if it does
@@ -132,10 +129,8 @@ class Candidates:
         if self.survey.generates and speakers:
             lines = "".join(pasted.STATIC_CACHE.format(model=name) for name in speakers) + graph.statements
             title = "A static KV cache, and a CUDA graph for each token"
-            yield replace(graph, id="static-cache", title=title, statements=lines)
-            yield from _deferred_stop_check()
-        else:
-            yield graph
+            graph = replace(graph, id="static-cache", title=title, statements=lines)
+        yield graph
 
     def _graphed_step(self) -> Candidate:
         must_wait = self.survey.waits and not self.survey.returns_numbers  # which a graph can read after its replay
@@ -314,14 +309,6 @@ class Candidates:
     def _is_on_tensor_cores(self, call: MatrixCall) -> bool:
         dtype = call.facts.get("dtype")
         return dtype in ("fp16", "bf16") or (dtype == "fp32" and call.facts["tf32"])
-
-
-def _deferred_stop_check() -> Iterator[Candidate]:
-    """It lets Python prepare the next token while the GPU computes this one, if this Transformers has the means."""
-    if check := getattr(sys.modules.get("transformers.generation.utils"), "DeferredStopCheck", None):
-        title, definitions = "No wait after each token", (pasted.DEFER_STOP_CHECK,)
-        replaces = ((check, "is_supported"),)
-        yield Candidate(DEFERRED_STOP, title, "defer_stop_check()", "", definitions, replaces=replaces, is_global=True)
 
 
 def _can_be_fused(optimizer: torch.optim.Optimizer, device_type: str) -> bool:

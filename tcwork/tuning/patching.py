@@ -58,8 +58,6 @@ class Patcher:
             variables = self._variables(setup)
             for candidate in in_order(setup):
                 undo.enter_context(_keeping_options(candidate.optimizers))
-                for owner, name in candidate.replaces:
-                    undo.enter_context(_keeping([owner], name))
                 step = variables[self._step_name]
                 exec(compile(candidate.statements, _FILE, "exec"), variables)
                 if candidate.context and variables[self._step_name] is step:  # the lines show it as a block

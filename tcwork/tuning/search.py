@@ -15,7 +15,7 @@ from tcwork.diagnosis.pasted import FP16_TRAINING_LINES
 from tcwork.diagnosis.switches import CUDA_GRAPH, FUSED_OPTIMIZER
 from tcwork.diagnosis.thresholds import WORTH_A_GRAPH, WORTH_A_SWITCH
 from tcwork.tuning import graphs
-from tcwork.tuning.candidates import DEFERRED_STOP, Candidate, Candidates, code_of
+from tcwork.tuning.candidates import Candidate, Candidates, code_of
 from tcwork.tuning.judge import Agreement, Judge
 from tcwork.tuning.patching import Key, Setup, key_of
 from tcwork.tuning.report import Suggestion, Trial
@@ -361,7 +361,7 @@ class Search:
 
 
 def _changes_only_launches(candidate: Candidate) -> bool:
-    return candidate.is_a_graph or candidate.id in (FUSED_OPTIMIZER.id, DEFERRED_STOP)
+    return candidate.is_a_graph or candidate.id == FUSED_OPTIMIZER.id
 
 
 def _why_lost(times: Race) -> str:

@@ -1,7 +1,5 @@
 """The lines for Hugging Face's models, run on real ones."""
 
-from types import SimpleNamespace
-
 import pytest
 
 import tcwork as tc
@@ -11,7 +9,6 @@ try:
     from peft import LoraConfig, get_peft_model
     from transformers import AutoConfig, AutoModelForCausalLM, WhisperConfig, WhisperModel
 
-    from tcwork.diagnosis.pasted import DEFER_STOP_CHECK
     from tcwork.diagnosis.switches import CHANNELS_LAST
     from tcwork.tuning.graphs import graphed
     from tests.support.tuning import Clock, assert_alike, fake_graphs, ids, tune
@@ -20,15 +17,6 @@ except ImportError:
 
 pytestmark = [pytest.mark.hugging_face, pytest.mark.usefixtures("seed_and_flags")]
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "num_attention_heads": 4}
-
-
-@pytest.fixture
-def stop_check(monkeypatch):
-    """Transformers' class, which is put back after advice has changed it."""
-    from transformers.generation.utils import DeferredStopCheck
-
-    monkeypatch.setattr(DeferredStopCheck, "is_supported", vars(DeferredStopCheck)["is_supported"])
-    return DeferredStopCheck
 
 
 def language_model(name="llama", vocab_size=512, **settings):
@@ -124,7 +112,7 @@ def test_attention_with_a_soft_cap_is_left_as_it_is():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_generate_gets_a_static_cache_and_a_graph_that_serve_other_prompts(device, monkeypatch, stop_check):
+def test_generate_gets_a_static_cache_and_a_graph_that_serve_other_prompts(device, monkeypatch):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     def generate(prompt):
@@ -140,31 +128,6 @@ def test_generate_gets_a_static_cache_and_a_graph_that_serve_other_prompts(devic
     step = lambda: generate(prompts[0])  # noqa: E731
     tuning = tune(step, clock) if device == "cpu" else tc.tune(step)
     assert "static-cache" in ids(tuning.changes), str(tuning)
-    assert "deferred-stop" in ids([*tuning.changes, *tuning.rejected])
     assert model.generation_config.cache_implementation is None
-    assert not stop_check.is_supported(torch.device("cuda"), None, False, False)
     exec(tuning.code, {"torch": torch, "model": model})
     torch.testing.assert_close(list(map(generate, prompts)), expected)
-
-
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("returns_the_cache", [False, True])
-def test_a_deferred_stop_check_ends_and_streams_at_the_same_token(device, stop_check, cache, returns_the_cache):
-    llm, prompt = language_model().float().to(device), torch.randint(1, 512, (1, 6), device=device)
-
-    def generate(end):
-        streamed = []
-        streamer = SimpleNamespace(put=lambda tokens: streamed.extend(tokens.flatten().tolist()), end=lambda: None)
-        options = {"use_cache": True, "cache_implementation": cache, "disable_compile": True, "pad_token_id": 0}
-        options |= {"return_dict_in_generate": returns_the_cache, "streamer": streamer}
-        output = llm.generate(prompt, max_new_tokens=6, eos_token_id=end, **options)
-        cached = int(output.past_key_values.get_seq_length()) if returns_the_cache else None
-        return (output.sequences if returns_the_cache else output).tolist(), streamed, cached
-
-    ends = [None, *generate(None)[0][0][6:]]
-    expected = list(map(generate, ends))
-    for _ in range(2):  # as when a cell is run again
-        exec(f"{DEFER_STOP_CHECK}defer_stop_check()", {"torch": torch})
-    assert stop_check.is_supported(torch.device(device), None, False, False) == (device == "cuda")
-    assert list(map(generate, ends)) == expected
-    assert len({len(streamed) for _, streamed, _ in expected}) > 2
