@@ -80,9 +80,12 @@ class Search:
 
     @property
     def candidates(self) -> Candidates:
+        return self._candidates_after(self.kept)
+
+    def _candidates_after(self, setup: Setup) -> Candidates:
         machine, count = self._runner.machine, len(self.survey.log)
         runs_ahead = self._step_us > _LONG_STEP_US and not self.survey.all_waits
-        host_share = self._runner.host_shares.get(key_of(self.kept), 0)
+        host_share = self._runner.host_shares.get(key_of(setup), 0)
         is_host_busy = host_share > (_BUSY_IN_A_LONG_STEP if runs_ahead else _BUSY_HOST)
         has_short_kernels = count >= _FEWEST_OPERATORS and self._step_us < max(
             _SLOWEST_LAUNCH_US * count, _LONG_STEP_US
@@ -110,6 +113,7 @@ class Search:
         self._try_together()
         self._prune()
         self._try_each(lambda each: True)
+        self._try_autocast_in_a_graph()
         if self._runner.settings.compile:
             self._try_compiling()
 
@@ -285,6 +289,14 @@ class Search:
             idle = [candidate for candidate in idle if not candidate.costs_precision]
         if len(idle) > 1:
             self._try(idle)
+
+    def _try_autocast_in_a_graph(self) -> None:
+        """Autocast may gain nothing only because the host cannot launch its shorter kernels any faster."""
+        for idle in self.candidates:
+            if idle.id.startswith("autocast") and self._outcome(idle.id) is Outcome.NO_GAIN:
+                untried = (each for each in self._candidates_after([*self.kept, idle]) if each.id not in self._attempts)
+                if graph := next((each for each in untried if each.is_a_graph and not each.obstacle), None):
+                    self._try([graph, idle])
 
     def _prune(self) -> None:
         """Drops each change that a later one has made pointless, as autocast does TF32."""

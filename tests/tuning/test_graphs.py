@@ -1,6 +1,7 @@
 """A graphed step or model trains exactly as the plain one does. Each test runs on faked graphs and on real ones."""
 
 import copy
+import ctypes
 import dataclasses
 import functools
 import math
@@ -19,6 +20,7 @@ try:
 
     from tcwork.tuning import graph_capture, graphs
     from tcwork.tuning.graphs import graphed
+    from tcwork.tuning.timing import Machine
     from tests.support.tuning import Clock, assert_alike, charge, fake_graphs, ids, tune
 except ImportError:
     pass  # the mark skips these tests, with the reason
@@ -283,6 +285,24 @@ def test_a_short_step_gets_a_graph_even_if_its_operators_are_slow_to_launch(monk
     clock, model, x = Clock(tick=0.1), nn.Sequential(*(nn.Tanh() for _ in range(12))), torch.randn(8)
     model[0].register_forward_hook(lambda *_: clock.spend(12))
     assert ids(tune(lambda: model(x), clock).changes) == ["cuda-graph"]
+
+
+def test_autocast_that_only_makes_the_gpu_wait_for_the_host_is_tried_in_a_graph(monkeypatch):
+    def launch(_layer, _inputs, output):
+        queued_ms.value += 10 * (output.dtype != torch.bfloat16)
+        clock.spend(10 * (output.dtype == torch.bfloat16))
+
+    def wait_for_the_gpu(_machine):
+        clock.spend(queued_ms.value)
+        queued_ms.value = 0
+        return clock()
+
+    fake_graphs(monkeypatch)
+    clock, queued_ms = Clock(tick=0.1), ctypes.c_int()
+    monkeypatch.setattr(Machine, "now", wait_for_the_gpu)
+    names = training_step("cpu", clock, reads_the_loss=False)
+    names["model"][0].register_forward_hook(launch)
+    assert ids(tune(names["step"], clock).changes) == ["autocast-bf16", "cuda-graph"]
 
 
 def test_a_long_step_gets_its_graph_last_and_needs_room_for_only_one(monkeypatch):
