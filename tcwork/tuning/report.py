@@ -93,7 +93,7 @@ class Tuning(Displayable):
         warnings: Reasons to doubt the figures, as sentences.
         runs: How many calls of the step ran to their end.
         seconds: How long tuning took.
-        compile_seconds: How much of that `torch.compile` took, if it was tried.
+        compile_seconds: How much of that `torch.compile` took, if it ran.
         source: "live", or "recorded" in a lesson without a GPU.
         stopped_by: What could not have been undone, if tuning stopped for that: "iterator", "output", "native",
             "graph", "autograd", "thread", "training" or "memory".

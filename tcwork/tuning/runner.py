@@ -15,6 +15,7 @@ from tcwork.auditing.undo.device_asserts import raising_on_the_host
 from tcwork.auditing.undo.side_effects import Stop
 from tcwork.auditing.undo.trials import Trials
 from tcwork.tuning import Settings, graphs
+from tcwork.tuning.compiler import graphs_compiled
 from tcwork.tuning.graph_capture import as_in_a_capture, release_memory
 from tcwork.tuning.outputs import Outputs
 from tcwork.tuning.patching import Key, Patcher, Setup, key_of
@@ -25,7 +26,7 @@ from tcwork.tuning.training import LossScaler, noting_losses
 
 # A short step is timed several times back to back, as a loop would run it: the first call waits for a cold host.
 _BURST_US, FINAL_BURST_US, _SHORTEST_BURST, _LONGEST_BURST = 20_000, 60_000, 5, 50
-_REHEARSAL_SECONDS = 1
+_REHEARSAL_SECONDS, _MOST_COMPILATIONS = 1, 10
 
 Context = AbstractContextManager[object]
 
@@ -129,9 +130,10 @@ class Runner:
             outputs.note_variables({} if self.trials.tensors.weights else self.trials.results_in_variables())
         return outputs
 
-    def time(self, setup: Setup, burst_us: float = _BURST_US) -> float:
-        """The wall time of one call, in microseconds."""
+    def time(self, setup: Setup, burst_us: float = _BURST_US, retries: int = _MOST_COMPILATIONS) -> float:
+        """The wall time of one call, in microseconds. A call that compiles is made again, so many times at most."""
         self._capture(setup)
+        compiled = graphs_compiled()
         key, best_us = key_of(setup), self.best_us.get(key_of(setup), math.inf)
         calls = max(1, min(round(burst_us / max(best_us, 1)), self._longest_burst))
         with self.prepared(setup) as step:
@@ -145,8 +147,8 @@ class Runner:
                     self._longest_burst = number
                     break
             wall_us = (self.machine.now() - start) * 1e6 / calls
-        if calls > self._longest_burst:
-            return self.time(setup, burst_us)
+        if calls > self._longest_burst or (graphs_compiled() > compiled and retries > 0):
+            return self.time(setup, burst_us, retries - 1)
         self.best_us[key] = min(wall_us, best_us)
         self.host_shares[key] = min(host_us / max(wall_us, 1), self.host_shares.get(key, 1))
         return wall_us

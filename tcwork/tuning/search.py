@@ -27,7 +27,6 @@ from tcwork.tuning.training import LossScaler
 _FAR_SLOWER, _FAR_FASTER = 3, 1.4  # times the baseline; one round then settles it
 _LONGEST_REPEAT_US = 4e6  # two calls that take so long, and about equally long, need no third
 _MOST_ATTEMPTS = 2
-_MOST_COMPILATIONS = 10  # calls in a row that may compile again, before Dynamo gives up
 _LONG_STEP_US = 25_000
 # A graph is tried if the host is busy for this share of a step. A long step takes seconds to capture, and so must
 # promise more: with more time for each operator than a slow host needs, it is waiting for the GPU.
@@ -68,7 +67,6 @@ class Search:
     def __init__(self, runner: Runner, judge: Judge, first: Survey, step_us: float, deadline: float) -> None:
         self.kept: list[Candidate] = []
         self.survey = first  # with the kept changes to its operators, apart from padding
-        self.compile_seconds: float | None = None
         self._runner, self._judge, self._deadline, self._progress = runner, judge, deadline, runner.settings.progress
         self._optimizers = {runner.name_of(optimizer): optimizer for optimizer in first.optimizers}
         self._fused = [optimizer for optimizer, is_fused in first.optimizers.items() if is_fused]
@@ -319,7 +317,7 @@ class Search:
 
     def _try_compiling(self) -> None:
         """Tries each way to compile, in place of a graph of the model. A graph of the whole step can hold one."""
-        self._deadline, self.compile_seconds = math.inf, 0  # the user asked for this wait
+        self._deadline = math.inf  # the user asked for this wait
         base = [candidate for candidate in self.kept if not candidate.is_a_graph]
         graph = [candidate for candidate in self.kept if candidate.id == CUDA_GRAPH.id]
         for candidate in list(self.candidates.compiled()):
@@ -327,13 +325,9 @@ class Search:
                 base, graph = [each for each in base if not _changes_only_launches(each)], []
             plain = [*base, candidate]
             self._progress(COMPILING)
-            start = self._now()
             with suppress(Exception):  # the trial meets the same error, and reports it
-                for _ in range(_MOST_COMPILATIONS):
-                    if self._runner.time(plain, burst_us=0) < max(_FAR_SLOWER * self._step_us, _LONG_STEP_US):
-                        break
+                self._runner.time(plain, burst_us=0)
                 self._runner.outputs(plain)
-            self.compile_seconds += self._now() - start
             self._progress(f"trying {candidate.title}")
             attempt = self._check_and_race(setup := [*graph, *plain])
             if graph and attempt.outcome in _CALL_FOR_A_FALLBACK:

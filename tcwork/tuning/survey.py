@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -25,6 +24,7 @@ from tcwork.kinds.operators import CallSummary
 from tcwork.model.place import Place
 from tcwork.profiles.notes import ATTENTION
 from tcwork.profiles.operators import OTHER_MATRIX_WORK, kind_of_call, summarize_call
+from tcwork.tuning.compiler import graphs_compiled
 
 _NEGLIGIBLE = 0.001  # of all the operations; even at 1/15 of the speed, that is too little time to measure
 
@@ -131,7 +131,7 @@ def survey(step: Callable[[], object], callers: Callers, device_type: str, *, ch
     differentiate, derivatives = torch.autograd.grad, list[None]()
     hide_from_dynamo(note_optimizer)
     with register_optimizer_step_post_hook(note_optimizer), ExitStack() as patches:
-        if not _has_compiled_code():
+        if not graphs_compiled():  # torch.compile would notice a patched function, and compile again
             patches.enter_context(diverted(F, "scaled_dot_product_attention", noted_attention))
             patches.enter_context(diverted(torch.autograd, "grad", noted_derivative))
         returned = observer.run(step)
@@ -139,12 +139,6 @@ def survey(step: Callable[[], object], callers: Callers, device_type: str, *, ch
     observed = observer.saw_autocast, observer.waits, observer.first_non_finite
     returns_numbers = any(isinstance(leaf, int | float) for leaf in tree_leaves(returned))
     return Survey(log, attention, callers, *observed, optimizers, bool(derivatives), returns_numbers)
-
-
-def _has_compiled_code() -> bool:
-    """Whether torch.compile is in use, which would notice a patched function and compile again."""
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    return bool(dynamo and dynamo.counters["stats"]["unique_graphs"])
 
 
 def _operations(calls: list[MatrixCall]) -> int:

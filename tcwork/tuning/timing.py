@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,6 +16,7 @@ from tcwork.diagnosis.thresholds import WORTH_A_SWITCH
 from tcwork.model.measurement import Device
 from tcwork.sources.choice import Source
 from tcwork.sources.live import TimingOnly
+from tcwork.tuning.compiler import clock_without_compiling
 
 _MOST_ROUNDS = 12
 
@@ -25,7 +25,7 @@ _MOST_ROUNDS = 12
 class Machine:
     gpu: Device
     device: torch.device
-    clock: Callable[[], float] = time.perf_counter
+    clock: Callable[[], float] = clock_without_compiling
 
     def now(self) -> float:
         """The time in seconds, once all queued work is done."""

@@ -22,6 +22,7 @@ from tcwork.model.measurement import SHARED_GPU
 from tcwork.profiles.notes import Notes
 from tcwork.tuning import Settings
 from tcwork.tuning.candidates import code_of
+from tcwork.tuning.compiler import seconds_compiling, sparing_the_recompile_limit
 from tcwork.tuning.judge import Judge
 from tcwork.tuning.patching import key_of
 from tcwork.tuning.report import Suggestion, Tuning
@@ -57,7 +58,7 @@ def refuse_other_processes() -> None:
 
 def tune_on(machine: Machine, step: Callable[[], object], settings: Settings) -> Tuning:
     """Tunes the step. The first call is a plain one; later ones start from the state that it left, and are undone."""
-    trials, start = Trials(step), machine.now()
+    trials, start, compiled = Trials(step), machine.now(), seconds_compiling()
     settings.progress("running the step once")
     with trials.first_call():
         step()
@@ -65,7 +66,7 @@ def tune_on(machine: Machine, step: Callable[[], object], settings: Settings) ->
     runner = Runner(trials, machine, settings)
     try:
         settings.progress("watching the step")
-        with trials.undoing():
+        with sparing_the_recompile_limit(), trials.undoing():
             tuning = _tune(runner, settings, start + settings.budget_s)
     except Stop as stop:
         tuning = replace(tuning, problem=f"{stop} {_AUDIT_IT}", stopped_by=stop.cause)
@@ -76,12 +77,14 @@ def tune_on(machine: Machine, step: Callable[[], object], settings: Settings) ->
         raise
     finally:
         runner.finish()
+    compile_seconds = seconds_compiling() - compiled
     return replace(
         tuning,
         warnings=[*tuning.warnings, *trials.caveats()],
         undone=tuning.undone and trials.is_undone,
         runs=trials.calls,
-        seconds=machine.now() - start,
+        seconds=machine.now() - start + compile_seconds,
+        compile_seconds=compile_seconds or None,
     )
 
 
@@ -127,7 +130,6 @@ def _tune(runner: Runner, settings: Settings, deadline: float) -> Tuning:
         code=_with_placeholders_named(code_of(search.kept), runner),
         problem=problem,
         warnings=[SHARED_GPU] if machine.device.type == "cuda" and gpu_is_shared() else [],
-        compile_seconds=search.compile_seconds,
         stopped_by=stopped_by,
         undone=not judge.failure_to_repeat or survey.non_finite is not None,
         _apply=partial(runner.patcher.in_force, search.kept),
@@ -141,7 +143,6 @@ def _tune(runner: Runner, settings: Settings, deadline: float) -> Tuning:
         tuning.warnings.append("Changes to the model were not replayed, since another thread of yours uses PyTorch.")
         return tuning
     settings.progress("replaying changes to the model")
-    deadline += search.compile_seconds or 0
     if machine.now() < deadline:
         with suppress(Stop):  # the search is finished, and must not be lost
             tuning.suggestions.extend(_suggestions(runner, search, tuning, lambda: machine.now() < deadline))

@@ -30,7 +30,7 @@ def summary(tuning: ScriptTuning) -> Block:
     remarks = [
         f"Live on {tuning.gpu}: {runs}, with {tuning.startup_seconds:.0f} s of start-ups. No file was changed.",
         "The times are those of the script's own loop, with its loading, each in a new process.",
-        *([f"torch.compile took {tuning.compile_seconds:.0f} s for its first call."] if tuning.compile_seconds else []),
+        *([f"torch.compile took {tuning.compile_seconds:.0f} s in the search."] if tuning.compile_seconds else []),
         *([tuning.limit] if tuning.limit else []),
     ]
     return (

@@ -3,6 +3,7 @@
 import ctypes
 from functools import partial
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,7 +13,8 @@ try:
     import torch
     from torch import nn
 
-    from tests.support.tuning import Clock, charge, fake_graphs, ids, tune
+    from tcwork.tuning.timing import Machine
+    from tests.support.tuning import H100, Clock, charge, fake_graphs, ids, tune
 except ImportError:
     pass  # the mark skips these tests, with the reason
 
@@ -22,6 +24,8 @@ pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("seed_and_flags", "noth
 @pytest.fixture
 def nothing_compiled():
     torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=8):
+        yield
 
 
 def training(net, x):
@@ -67,6 +71,31 @@ def test_nothing_is_compiled_while_dropout_is_off_since_the_cache_would_serve_it
     tuning = tune(training(net, x), clock)
     assert ids(tuning.changes) == ["autocast-bf16"]
     assert (with_it.value > 1, without_it.value) == (True, 0)
+
+
+def test_a_compiled_model_is_timed_without_its_recompilations_and_keeps_its_limit_on_them():
+    def backend(graph, _inputs):
+        clock.spend(1000)
+        return graph
+
+    torch._dynamo.config.recompile_limit = 2
+    clock, x = Clock(), torch.randn(16, 32)
+    inner = torch.compile(with_dropout().eval(), backend=backend, dynamic=False)
+    net = nn.Sequential(charge(with_dropout(), clock, plain=20, tf32=10, bf16=5), inner)
+    tuning = tune(training(net, x), clock, budget_s=10**6)
+    assert (ids(tuning.changes), tuning.after_us) == (["autocast-bf16"], pytest.approx(10_000))
+    for rows, compiles in ((3, True), (4, False)):
+        before = clock()
+        inner(x[:rows])
+        assert (clock() > before) == compiles
+
+
+def test_the_clock_of_a_tuning_stands_still_while_torch_compiles(monkeypatch):
+    monkeypatch.setattr("tcwork.tuning.compiler.time", SimpleNamespace(perf_counter=lambda: 0))
+    machine = Machine(H100, torch.device("cpu"))
+    before = machine.now()
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    assert machine.now() < before
 
 
 @pytest.mark.parametrize(("factor", "is_right"), [(1, True), (10, False), (float("nan"), False)])

@@ -6,7 +6,6 @@ import errno
 import os
 import re
 import sys
-import time
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,6 +23,7 @@ from tcwork.auditing.capture.loop import LoopCapture
 from tcwork.auditing.undo.frames import is_a_users_file
 from tcwork.auditing.undo.side_effects import allow_side_effects
 from tcwork.model.errors import TcworkError, message_for
+from tcwork.tuning.compiler import clock_without_compiling
 from tcwork.tuning.report import tuning_from_dict
 from tcwork.tuning.scripts import guards, mirror, sources
 from tcwork.tuning.scripts.runs import STARTING, Job, Timing
@@ -155,12 +155,12 @@ class Child:
 
     @property
     def _seconds(self) -> float:
-        return time.monotonic() - self._started if self._started else 0
+        return clock_without_compiling() - self._started if self._started else 0
 
     def _progress(self, doing: str) -> None:
         self._channel.send(("progress", doing))
         self._channel.recv()  # the first time, once it is our turn
-        self._started = self._started or time.monotonic()
+        self._started = self._started or clock_without_compiling()
 
     def _stop(self, message: str) -> None:
         lines = [f" at `{Path(unit).name}:{line}`" for unit, line in self._stack.lines()]
