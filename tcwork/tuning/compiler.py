@@ -1,12 +1,14 @@
-"""Keeps what a trial makes torch.compile do out of the times, the budget and the user's limit on recompilations."""
+"""Keeps torch.compile out of a tuning's comparisons, times and budget, and its trials out of the user's limit."""
 
 from __future__ import annotations
 
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+
+from tcwork.auditing.capture.watcher import compiler_stance
 
 _RECOMPILES_IN_TRIALS = 16
 
@@ -19,6 +21,11 @@ def seconds_compiling() -> float:
 
 def clock_without_compiling() -> float:
     return time.perf_counter() - seconds_compiling()
+
+
+def eagerly() -> AbstractContextManager[object]:
+    """A context in which compiled code runs as written, so that hooks and patches neither miss it nor end up in it."""
+    return compiler_stance("force_eager")
 
 
 def graphs_compiled() -> int:

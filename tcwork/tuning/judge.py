@@ -9,8 +9,8 @@ from operator import attrgetter
 from statistics import fmean
 from typing import NamedTuple
 
-from tcwork.auditing.capture.watcher import compiler_stance
 from tcwork.tuning import Settings
+from tcwork.tuning.compiler import eagerly
 from tcwork.tuning.outputs import Difference, Outputs, Part
 from tcwork.tuning.patching import Setup
 from tcwork.tuning.randomness import with_other_masks, with_rounding_noise
@@ -112,7 +112,7 @@ class Judge:
 
     def _beside_other_masks(self, setup: Setup, outputs: Outputs) -> Agreement:
         """Compiled code draws its own dropout masks, so it may differ from eager code as much as other masks do."""
-        with compiler_stance("force_eager"):
+        with eagerly():
             eager = self._runner.outputs(setup)
             redrawing = with_other_masks(self._runner.machine.device), with_rounding_noise(sets_switches=False)
             redrawn = self._runner.outputs(setup, *redrawing)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tcwork.auditing.capture.tensors import tensors_in
-from tcwork.auditing.capture.watcher import compiler_stance, operator_name, watching
+from tcwork.auditing.capture.watcher import operator_name, watching
 from tcwork.auditing.undo.side_effects import diverted
 from tcwork.cuda.flags import allows_tf32, keeping_flags
 from tcwork.model.dtypes import DTYPES, dtype_named
@@ -25,7 +25,10 @@ _DROPOUT_P = 4  # its place among the arguments of scaled_dot_product_attention
 
 @contextmanager
 def without_dropout(rnns: Iterable[nn.RNNBase]) -> Iterator[None]:
-    """Switches dropout off. Another dtype, layout or kernel draws another mask, which would pass for an error."""
+    """Switches dropout off. Another dtype, layout or kernel draws another mask, which would pass for an error.
+
+    Nothing may be compiled meanwhile: torch.compile would cache it without dropout, and use it in the real training.
+    """
     attention: Callable[..., Any] = F.scaled_dot_product_attention
 
     def attention_without_dropout(*args: Any, **kwargs: Any) -> Any:
@@ -37,8 +40,6 @@ def without_dropout(rnns: Iterable[nn.RNNBase]) -> Iterator[None]:
         return input
 
     with ExitStack() as patches:
-        # torch.compile does not notice the replacements, and would cache code without dropout for the real training.
-        patches.enter_context(compiler_stance("force_eager"))
         for name in _DROPOUTS:
             patches.enter_context(diverted(F, name, identity))
         patches.enter_context(diverted(F, "scaled_dot_product_attention", attention_without_dropout))

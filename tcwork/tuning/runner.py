@@ -15,7 +15,7 @@ from tcwork.auditing.undo.device_asserts import raising_on_the_host
 from tcwork.auditing.undo.side_effects import Stop
 from tcwork.auditing.undo.trials import Trials
 from tcwork.tuning import Settings, graphs
-from tcwork.tuning.compiler import graphs_compiled
+from tcwork.tuning.compiler import eagerly, graphs_compiled
 from tcwork.tuning.graph_capture import as_in_a_capture, release_memory
 from tcwork.tuning.outputs import Outputs
 from tcwork.tuning.patching import Key, Patcher, Setup, key_of
@@ -80,7 +80,7 @@ class Runner:
 
     def keeps_dropout(self, setup: Setup) -> bool:
         """Whether its results come with dropout, which cannot be taken out of compiled code."""
-        return self.skips_dropout and any(candidate.compiles for candidate in setup)
+        return self.skips_dropout and _compiles(setup)
 
     def drop_graphs(self, setup: Setup) -> None:
         if _has_a_graph(setup):
@@ -96,7 +96,7 @@ class Runner:
             release_memory()
 
     def survey(self, setup: Setup) -> Survey:
-        with self.prepared(setup) as step:
+        with self.prepared(setup) as step, eagerly():
             return survey(step, self.callers, self.machine.device.type, checks_values=not setup)
 
     def outputs(self, setup: Setup, *contexts: Context, batch: int = 0) -> Outputs:
@@ -168,8 +168,10 @@ class Runner:
                 stack.enter_context(_without_graphs())
             elif any(candidate.costs_precision for candidate in setup):
                 stack.enter_context(raising_on_the_host())
-            if self.skips_dropout and not self.keeps_dropout(setup):
-                stack.enter_context(without_dropout(self.trials.variables.instances(nn.RNNBase)))
+            if not _compiles(setup):
+                stack.enter_context(eagerly())
+                if self.skips_dropout:
+                    stack.enter_context(without_dropout(self.trials.variables.instances(nn.RNNBase)))
             for context in contexts:
                 stack.enter_context(context)
 
@@ -209,6 +211,10 @@ class Runner:
 
 def _needs_a_scaler(setup: Setup) -> bool:
     return any(candidate.needs_a_scaler for candidate in setup)
+
+
+def _compiles(setup: Setup) -> bool:
+    return any(candidate.compiles for candidate in setup)
 
 
 def _has_a_graph(setup: Setup) -> bool:

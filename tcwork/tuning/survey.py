@@ -24,7 +24,6 @@ from tcwork.kinds.operators import CallSummary
 from tcwork.model.place import Place
 from tcwork.profiles.notes import ATTENTION
 from tcwork.profiles.operators import OTHER_MATRIX_WORK, kind_of_call, summarize_call
-from tcwork.tuning.compiler import graphs_compiled
 
 _NEGLIGIBLE = 0.001  # of all the operations; even at 1/15 of the speed, that is too little time to measure
 
@@ -131,9 +130,8 @@ def survey(step: Callable[[], object], callers: Callers, device_type: str, *, ch
     differentiate, derivatives = torch.autograd.grad, list[None]()
     hide_from_dynamo(note_optimizer)
     with register_optimizer_step_post_hook(note_optimizer), ExitStack() as patches:
-        if not graphs_compiled():  # torch.compile would notice a patched function, and compile again
-            patches.enter_context(diverted(F, "scaled_dot_product_attention", noted_attention))
-            patches.enter_context(diverted(torch.autograd, "grad", noted_derivative))
+        patches.enter_context(diverted(F, "scaled_dot_product_attention", noted_attention))
+        patches.enter_context(diverted(torch.autograd, "grad", noted_derivative))
         returned = observer.run(step)
     log = [seen for seen in observer.log if seen.device_type == device_type]
     observed = observer.saw_autocast, observer.waits, observer.first_non_finite

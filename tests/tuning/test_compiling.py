@@ -90,6 +90,18 @@ def test_a_compiled_model_is_timed_without_its_recompilations_and_keeps_its_limi
         assert (clock() > before) == compiles
 
 
+def test_a_step_that_is_compiled_already_is_compared_like_any_other():
+    def differences(wrap):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(32, 32))
+        tuning = tune(wrap(training(net, torch.randn(16, 8, 4, 4))), Clock(tick=1), budget_s=10**6)
+        return {trial.id: trial.difference for trial in (*tuning.changes, *tuning.rejected)}
+
+    expected = differences(lambda step: step)
+    assert expected["autocast-bf16"] > 0
+    assert differences(partial(torch.compile, backend="eager")) == pytest.approx(expected, rel=1e-3)
+
+
 def test_the_clock_of_a_tuning_stands_still_while_torch_compiles(monkeypatch):
     monkeypatch.setattr("tcwork.tuning.compiler.time", SimpleNamespace(perf_counter=lambda: 0))
     machine = Machine(H100, torch.device("cpu"))
@@ -143,3 +155,18 @@ def test_inductor_is_judged_right_for_a_step_with_dropout_and_keeps_that():
     assert [(trial.is_inexact, "raised" in trial.reason) for trial in compiling_trials(tuning)] == [(False, False)] * 2
     compiled = torch.compile(net)
     assert not torch.equal(compiled(x), compiled(x))
+
+
+@pytest.mark.gpu
+def test_flex_attention_is_tuned_although_the_comparisons_do_not_compile_it():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    class Attention(nn.Linear):
+        def forward(self, x):
+            x = super().forward(x)
+            return attend(x, x, x, lambda score, _batch, _head, row, column: score - (row - column).abs())
+
+    attend = torch.compile(flex_attention)
+    tuning = tc.tune(training(Attention(64, 64).cuda(), torch.randn(2, 2, 128, 64, device="cuda")))
+    (tf32,) = (trial for trial in (*tuning.changes, *tuning.rejected) if trial.id == "tf32")
+    assert (tuning.problem, tf32.is_inexact, "raised" in tf32.reason) == (None, False, False), str(tuning)

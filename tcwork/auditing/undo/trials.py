@@ -337,6 +337,7 @@ def _counting_updates(updates: Counter[int], then: Callable[[], object] = lambda
             then()
 
     hide_from_dynamo(count)
+    vars(count)["_torchdynamo_disable"] = True  # else a compiled step would trace into it, and warn
     hook: AbstractContextManager[Any] = register_optimizer_step_post_hook(count)
     return hook
 
