@@ -44,7 +44,8 @@ class BlurWatcher(TorchFunctionMode):
             yield
 
     def _note_inputs(self, _: nn.Module, *inputs: Any) -> None:
-        self._input = max([self._input, *(_in_features(each, self._dtype) for _, each in leaves(inputs))])
+        data = (each for _, each in leaves(inputs) if _holds_data(each))
+        self._input = max([self._input, *(_in_features(each, self._dtype) for each in data)])
 
     def __torch_function__(
         self, func: Callable[..., Any], _: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -88,6 +89,15 @@ def _in_predictions(rows: torch.Tensor, dtype: str) -> Blur:
         f"The values that the model predicts lie so close together for their size that 16 bits round them by "
         f"{lost:.0%} of their spread. Predict standardized values, and scale them back outside the model.",
     )
+
+
+def _holds_data(value: object) -> bool:
+    """Whether some of it is not computed from weights, as all is that one layer passes to the next."""
+    node = getattr(value, "grad_fn", None)
+    while node and len(node.next_functions) == 1:  # such as a view
+        node = node.next_functions[0][0]
+    is_joined = node and node.name().startswith(("Cat", "Stack"))
+    return not node or bool(is_joined and any(earlier is None for earlier, _ in node.next_functions))
 
 
 def _in_features(tensor: Any, dtype: str) -> Blur:

@@ -208,14 +208,17 @@ class Search:
             return False
         since = [other for other in self.kept if other not in self._tried_with[candidate.id]]
         if candidate.is_a_graph and self._outcome(candidate.id) is Outcome.FAILED:  # 16 bits have other kernels
-            is_graphed = any(other.is_a_graph for other in self.kept)
-            return not is_graphed and any(other.id.startswith("autocast") for other in since)
+            return not self._has_a_graph and any(other.id.startswith("autocast") for other in since)
         return self._outcome(candidate.id) is Outcome.NO_GAIN and bool(since)
+
+    @property
+    def _has_a_graph(self) -> bool:
+        return any(candidate.is_a_graph for candidate in self.kept)
 
     def _outcome(self, id: str) -> Outcome | None:
         return self._attempts[id][1].outcome if id in self._attempts else None
 
-    def _try(self, added: list[Candidate]) -> None:
+    def _try(self, added: list[Candidate]) -> Outcome:
         setup = [*self.kept, *added]
         attempt = self._attempt(setup, added)
         if len(added) == 1 or attempt.outcome is Outcome.KEPT:
@@ -226,11 +229,12 @@ class Search:
                 self._counts[candidate.id] += 1
         if attempt.outcome is not Outcome.KEPT:
             self._runner.drop_graphs(setup)
-            return
+            return attempt.outcome
         self.kept, self._step_us = setup, attempt.wall_us or self._step_us
         surveyed = [each for each in setup if not (_changes_only_launches(each) or each.padded)]
         if any(candidate in surveyed for candidate in added):
             self.survey = self._runner.survey(surveyed)
+        return attempt.outcome
 
     def _attempt(self, setup: Setup, added: list[Candidate]) -> _Attempt:
         if added[0].obstacle:
@@ -290,11 +294,14 @@ class Search:
 
     def _try_autocast_in_a_graph(self) -> None:
         """Autocast may gain nothing only because the host cannot launch its shorter kernels any faster."""
-        for idle in self.candidates:
-            if idle.id.startswith("autocast") and self._outcome(idle.id) is Outcome.NO_GAIN:
-                untried = (each for each in self._candidates_after([*self.kept, idle]) if each.id not in self._attempts)
-                if graph := next((each for each in untried if each.is_a_graph and not each.obstacle), None):
-                    self._try([graph, idle])
+        autocasts = (each for each in self.candidates if each.id.startswith("autocast"))
+        idle = next((each for each in autocasts if self._outcome(each.id) is Outcome.NO_GAIN), None)
+        if not idle or self._has_a_graph:
+            return
+        for graph in (each for each in self._candidates_after([*self.kept, idle]) if each.is_a_graph):
+            is_open = not graph.obstacle and self._outcome(graph.id) in (None, Outcome.FAILED)  # for an fp32 kernel
+            if is_open and self._try([graph, idle]) is not Outcome.FAILED:
+                return
 
     def _prune(self) -> None:
         """Drops each change that a later one has made pointless, as autocast does TF32."""

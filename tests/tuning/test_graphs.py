@@ -8,6 +8,7 @@ import math
 import random
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -305,6 +306,19 @@ def test_autocast_that_only_makes_the_gpu_wait_for_the_host_is_tried_in_a_graph(
     assert ids(tune(names["step"], clock).changes) == ["autocast-bf16", "cuda-graph"]
 
 
+def test_autocast_that_gains_nothing_is_tried_with_a_graph_that_cannot_hold_fp32(monkeypatch):
+    def as_attention_with_dropout(_layer, _inputs, output):
+        if output.dtype == torch.float32:
+            time.time()  # which a graph cannot hold
+
+    fake_graphs(monkeypatch)
+    clock = Clock(tick=0.1)
+    names = training_step("cpu", clock, reads_the_loss=True)
+    names["model"][0].register_forward_hook(as_attention_with_dropout)
+    tuning = tune(names["step"], clock)
+    assert ids(tuning.changes) == ["autocast-bf16", "graphed-model"], str(tuning)
+
+
 def test_a_long_step_gets_its_graph_last_and_needs_room_for_only_one(monkeypatch):
     fake_graphs(monkeypatch)
     rooms, clock = iter([True]), Clock(tick=0.1)
@@ -340,7 +354,8 @@ def test_a_graph_that_is_refused_in_fp32_is_tried_again_in_16_bits(monkeypatch):
     names = training_step("cpu", clock, reads_the_loss=True)
     charge(names["model"], clock, plain=0.2, bf16=0.1)
     names["model"][0].register_forward_hook(lambda _, x, y: y + 0 * y.sum().item() if y.dtype == torch.float32 else y)
-    assert ids(tune(names["step"], clock).changes) == ["autocast-bf16", "graphed-model"]
+    tuning = tune(names["step"], clock)
+    assert ids(tuning.changes) == ["autocast-bf16", "graphed-model"], str(tuning)
 
 
 @pytest.mark.gpu

@@ -197,6 +197,20 @@ def test_a_feature_that_16_bits_can_hold_is_no_obstacle(feature):
     assert "autocast-bf16" in ids(tune_a_table(feature).changes)
 
 
+@pytest.mark.parametrize("feature", ["a latitude", "an age", None])
+def test_what_a_step_passes_from_one_model_to_the_next_is_an_input_only_beside_raw_data(feature):
+    def forward(tokens):
+        pooled = encoder(tokens).mean(1)  # which hardly varies between long sequences
+        return head(torch.cat([pooled, raw], 1).view(256, -1) if feature else pooled)
+
+    clock, encoder = Clock(), nn.Embedding(2, 32)
+    encoder.weight.data = 3 + 0.02 * encoder.weight.data if feature is None else encoder.weight.data
+    head = nn.Sequential(charge(nn.Linear(33 if feature else 32, 8), clock, plain=200, bf16=100))
+    raw, forward.parameters = feature and FEATURES[feature]()[:, None], head.parameters
+    tuning = tune(training(forward, [(torch.randint(2, (256, 4)), torch.randint(8, (256,)))]), clock)
+    assert ("Standardize the inputs." in bf16_trial(tuning).reason) == (feature == "a latitude")
+
+
 def test_a_feature_is_found_in_a_dict_and_beside_an_embedding():
     class Table(nn.Sequential):
         def forward(self, batch):
