@@ -78,12 +78,10 @@ def test_the_main_menus_are_planned_and_recorded_at_each_real_layer_and_each_off
 @pytest.mark.parametrize(
     ("kind", "size"), [("matmul", "m"), ("conv", "n"), ("attention", "batch"), ("attention", "seq")]
 )
-def test_a_real_layer_is_planned_at_each_size_that_its_playground_then_offers(kind, size, tmp_path):
-    kind, shipped = KINDS[kind], replay_source().recording
-    recording = Recording(shipped.device, shipped.date, tmp_path / "planned.json")
+def test_a_real_layer_is_recorded_at_each_size_that_its_playground_offers(kind, size):
+    kind, recording = KINDS[kind], replay_source().recording
     layers = {title: layer for title, layer in kind.real_layers.items() if not title.startswith("Square")}
-    for experiment in (*layers.values(), *kind.around_layers()):
-        recording.add(experiment, Measurement("refused", shipped.device))
+    assert [experiment for experiment in kind.around_layers() if not recording.get(experiment)] == []
     controls = Controls(kind.presets[0].experiment, recording, lambda **_: None, ipywidgets.HTML())
     for title, layer in layers.items():
         controls.layer.value = title
@@ -137,7 +135,8 @@ def test_the_h200s_quick_recording_is_found_by_name_and_agrees_with_the_h100s():
     assert {(result.source, result.device.name) for result in ours} == {("recorded", "NVIDIA H200")}
     outcome = attrgetter("status", "verdict", "correct")
     pairs = [(result, theirs) for result in ours if (theirs := tc.run(result.experiment)).source]
-    assert len(pairs) > 0.95 * len(ours)  # the smaller batch of its audits brings sizes of its own
+    assert len(pairs) == len(ours)
+    assert {result.measurement.timing_method for pair in pairs for result in pair if result.gpu_us} == {"cold-l2"}
     assert [pair for pair in pairs if outcome(pair[0]) != outcome(pair[1])] == []
 
 
