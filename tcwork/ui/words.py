@@ -155,6 +155,8 @@ def least_times(result: Result) -> str:
     said = [f"Least time by published peaks, not measured: {'; '.join(each)}."]
     if any(bound.by == "math" for bound in result.bounds) and result.experiment.may_save_operations:
         said.append("Winograd and FFT can beat a math bound.")
+    if result.gpu_us and any(result.gpu_us < bound.memory_us for bound in result.bounds):
+        said.append("Data that is still in L2 can beat a memory bound.")
     return " ".join(said)
 
 

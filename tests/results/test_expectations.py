@@ -69,7 +69,7 @@ def test_no_note_contradicts_a_finding_or_the_expectation(gpu):
         (tc.Attention(path="torch", head_dim=60, seq=513), "T4", "must be a multiple of 8", "memory-efficient"),
         (tc.Attention(path="torch"), "T4", "set `heads_per_key`", "falls back"),
         (tc.Attention(path="torch", heads=16, heads_per_key=4), "T4", "Try `heads_per_key=1`", "kernel here"),
-        (tc.Attention(path="torch", heads=16, heads_per_key=4), "A100", "It should use Tensor Cores", "falls back"),
+        (tc.Attention(path="torch", heads=16, heads_per_key=4), "A100", "it runs on Tensor Cores", "falls back"),
         (tc.Attention(path="torch", heads_per_key=4, mask="tensor"), "4090", "falls back", "It should use"),
         (tc.Conv("api=torch layout=NCHW c=1 k=1 r=51"), "A100", "an FFT or a direct kernel", "layout=NHWC"),
         (tc.Matmul(dtype="int8", b_layout="col_major"), "GB300", "far slower than TF32", "Expected: it runs"),

@@ -60,9 +60,10 @@ def test_no_correct_run_beats_its_bound_but_for_a_cause_that_is_shown(recorded):
                 assert "Winograd" in words.least_times(result), result
                 causes.add("fewer operations")
             elif result.gpu_us < bound.memory_us:
-                assert result.experiment.least_bytes < H100_L2_BYTES, result
-                assert "inputs left in L2" in words.origin(result), result
-    assert "fewer operations" in causes
+                assert result.gpu_us > bound.memory_us * (1 - H100_L2_BYTES / result.experiment.least_bytes), result
+                assert "still in L2" in words.least_times(result), result
+                causes.add("output in L2")
+    assert causes == {"fewer operations", "output in L2"}
 
 
 def test_a_recorded_run_has_its_bound_too(capsys):

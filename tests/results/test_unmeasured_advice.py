@@ -75,17 +75,31 @@ def test_a_skinny_matmul_pads_its_weight_once(gpu, m):
     assert [change.fields for change in result.findings[0].changes] == [{"n": 30528}]
 
 
+def test_a_few_rows_on_cuda_cores_are_blamed_on_the_odd_size_only_far_from_the_bandwidth():
+    layer = tc.Matmul(dtype="bf16", b_layout="col_major", n=50257, k=768)
+    (near,), (far,) = (tc.run(layer.replace(m=m)).findings for m in (2, 4))
+    assert (near.id, far.id, "Try N = 50264" in far.detail) == ("memory-bound", "unaligned-size", True)
+
+
+@pytest.mark.parametrize("sizes", ["n=1 c=256 k=512 stride=2", "n=64 c=1024 k=256 h=14 w=14"])
+def test_a_pointwise_layer_in_fp32_gets_channels_last_where_that_is_faster(sizes):
+    result = tc.run(tc.Conv(f"api=torch layout=NCHW dtype=fp32 r=1 {sizes}"))
+    assert [finding.id for finding in result.findings] == ["pointwise-layout"]
+    assert tc.run(result.experiment.replace(layout="NHWC")).gpu_us < result.gpu_us / 1.5
+
+
 def test_the_rules_alone_seldom_claim_a_layout_fault_that_the_run_lacks(recorded):
+    layout_faults = {"layout-transposes", "pointwise-layout"}
     claims = [
-        (run, finding.id in {each.id for each in run.findings})
+        (run, any(each.id in layout_faults for each in run.findings))
         for run in recorded
         if run.experiment.kind == "conv" and run.status == "ran"
         for finding in expected_findings(run.experiment, run.device)
-        if finding.id in ("layout-transposes", "pointwise-layout")
+        if finding.id in layout_faults
     ]
     false = [run for run, is_shown in claims if not is_shown]
     assert len(claims) > 100
-    assert len(false) <= 5, false  # three channels through the legacy API, and one fp32 layer near its roofline
+    assert len(false) <= 4, false  # three channels through the legacy API
 
 
 @pytest.mark.parametrize("gpu", [None, "RTX 3060"])

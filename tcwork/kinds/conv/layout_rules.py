@@ -19,7 +19,7 @@ _BACKFIRES = (
 )
 _TRANSPOSES = ("nchwToNhwc", "nhwcToNchw")
 _FAR_FROM_THE_ROOFLINE = 0.4
-_SMALL_OPERATIONS = 2**30  # a few microseconds, which no layout shortens
+_SMALL_OPERATIONS, _BRIEF_US = 2**30, 10  # a few microseconds, which no layout shortens
 RTX_30 = "sm_86"
 
 
@@ -54,7 +54,7 @@ def _channels_last(seen: ConvObservation) -> Change:
 def layout_transposes(seen: ConvObservation) -> Diagnosis:
     if seen.knows(ConvObservation.layout) and seen.layout != "NCHW":
         return None
-    if not seen.has_run and (not seen.allows_tensor_cores or seen.is_unlike_a_layer or seen.is_a_gemm_in_nchw):
+    if not seen.has_run and (not seen.allows_tensor_cores or seen.is_unlike_a_layer or _may_stay_in_nchw(seen)):
         return None
     if seen.known_device and seen.knows(Observation.math_dtype) and not seen.gpu_takes_dtype:
         return None  # some CUDA core kernels transpose too, and another layout would not help them
@@ -64,6 +64,11 @@ def layout_transposes(seen: ConvObservation) -> Diagnosis:
     return None
 
 
+def _may_stay_in_nchw(seen: ConvObservation) -> bool:
+    """One image is one GEMM for a 1 × 1 filter, and was recorded to get CUDA cores in a first layer."""
+    return seen.is_a_gemm_in_nchw or (seen.n == 1 and ((seen.r, seen.stride) == (1, 1) or seen.c < 4))
+
+
 @failure_mode(
     "pointwise-layout",
     ConvObservation,
@@ -71,7 +76,8 @@ def layout_transposes(seen: ConvObservation) -> Diagnosis:
     lesson="01",
     title="A 1 × 1 convolution runs slowly in NCHW",
     cause="In NCHW, cuDNN can run a 1 × 1 convolution without any transpose, as one GEMM for each image. Those GEMMs "
-    "are small, and their rows are misaligned unless H × W is a multiple of 8. In NHWC it is one large GEMM.",
+    "are small, and in 16 bits their rows are misaligned unless H × W is a multiple of 8. In NHWC it is one large "
+    "GEMM.",
     holds_on="Measured on an H100 with cuDNN 9.19.",
     measured_on=HOPPER,
     reproducer=Conv(api="torch", layout="NCHW", r=1, n=64, c=1024, k=256, h=14, w=14),
@@ -80,7 +86,8 @@ def layout_transposes(seen: ConvObservation) -> Diagnosis:
 def pointwise_layout(seen: ConvObservation) -> Diagnosis:
     if (seen.api, seen.layout, seen.r, seen.groups) != ("torch", "NCHW", 1, 1) or not seen.cudnn:
         return None
-    if seen.operations < _SMALL_OPERATIONS or not seen.could_use_tensor_cores:
+    is_brief = seen.operations < _SMALL_OPERATIONS and (not seen.has_run or seen.gpu_us < _BRIEF_US)
+    if is_brief or not seen.could_use_tensor_cores:
         return None
     if not seen.has_run:
         is_misaligned = seen.allows_tensor_cores and seen.is_a_gemm_in_nchw and seen.h * seen.w % 8
@@ -88,11 +95,13 @@ def pointwise_layout(seen: ConvObservation) -> Diagnosis:
     has_no_transpose = seen.status == "ran" and seen.kernel_names and not seen.may_have_launched(*_TRANSPOSES)
     if not has_no_transpose or (seen.dtype == "fp32" and not seen.tf32):
         return None
+    if seen.verdict == "cuda-cores":
+        return _suspect_the_layout(seen, "cuDNN chose CUDA cores, which need no transposes.")
     if seen.has_narrow_loads:
         return _suspect_the_layout(seen, "Its kernel has narrow loads.")
     if seen.roofline_share < _FAR_FROM_THE_ROOFLINE:
         return _suspect_the_layout(seen, f"It reaches {seen.roofline_share:.0%} of the GPU's roofline.")
-    return None
+    return _suspect_the_layout(seen, f"H × W is {seen.h * seen.w}.") if seen.h * seen.w % 8 else None
 
 
 def _suspect_the_layout(seen: ConvObservation, detail: str) -> Answer:

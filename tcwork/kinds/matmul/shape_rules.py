@@ -71,10 +71,17 @@ def _alignment_matters(seen: MatmulObservation) -> bool:
     is_real = not seen.dtype.startswith("complex") and seen.dtype != "fp64"
     # A library may have a good kernel for such a shape, whatever its alignment.
     if seen.has_run and (seen.is_thin or _only_int32_rows_are_odd(seen)):
-        is_slowed = seen.has_narrow_loads and not seen.is_small
+        is_slowed = (seen.has_narrow_loads or _is_slow_on_cuda_cores(seen)) and not seen.is_small
     else:
         is_slowed = not seen.is_small and (not seen.is_thin or min(seen.m, seen.n, seen.k) > 1)
     return seen.may_have_run and is_allowed and is_real and is_slowed and seen.gpu_takes_dtype
+
+
+def _is_slow_on_cuda_cores(seen: MatmulObservation) -> bool:
+    """Whether a few rows got a kernel for vectors, which falls behind the memory as rows are added."""
+    has_rows = min(seen.m, seen.n, seen.k) > 1 and DTYPES[seen.math_dtype].bits == 16
+    is_slow = seen.is_far_from_the_bandwidth and seen.us_per_launch >= _LAUNCH_US
+    return has_rows and seen.verdict == "cuda-cores" and is_slow
 
 
 def _only_int32_rows_are_odd(seen: MatmulObservation) -> bool:
@@ -202,7 +209,7 @@ def sparse_size_limit(seen: MatmulObservation) -> Diagnosis:
     harm="slow",
     lesson="06",
     title="Rows do not start on 16-byte boundaries",
-    cause="Odd sizes do not switch Tensor Cores off. They force a kernel with narrow loads (`align1` or `align2` in "
+    cause="Odd sizes rarely switch Tensor Cores off. They force a kernel with narrow loads (`align1` or `align2` in "
     "its name), which cannot keep them busy. Only the leading dimensions matter, so for a row-major A, M can be "
     "anything.",
     holds_on="cuBLAS 11 and later; older versions fell back to CUDA cores. Measured on an H100.",
@@ -226,6 +233,9 @@ def unaligned_size(seen: MatmulObservation) -> Diagnosis:
     in_the_model = _larger_layer(seen, odd)
     changes = [in_the_model] if in_the_model else [_pad(seen, multiple), grown]
     detail = f"{describe_sizes(odd)}: {seen.math_dtype} needs multiples of {multiple}."
+    if seen.is_thin and seen.has_run and not in_the_model and _is_slow_on_cuda_cores(seen):
+        instead = f"With so few rows, cuBLAS chose CUDA cores. Try {describe_sizes(larger)} where the layer is built."
+        return f"{detail} {instead} {_COPY_COSTS_MORE}", []
     if seen.is_thin and not seen.has_run and not in_the_model:
         once = "Pad the weight once, where the layer is built. With zeros, the other outputs stay the same."
         return f"{detail} {_COPY_COSTS_MORE}", [replace(grown, cost=once)]
