@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tcwork.tuning import Settings
 from tcwork.tuning.compiler import eagerly
 from tcwork.tuning.outputs import Difference, Outputs, Part
-from tcwork.tuning.patching import Setup
+from tcwork.tuning.patching import Setup, has_a_graph
 from tcwork.tuning.randomness import with_other_masks, with_rounding_noise
 from tcwork.tuning.resolution import Blur, BlurWatcher, blur_in_outputs
 from tcwork.tuning.runner import Context, Runner
@@ -74,7 +74,7 @@ class Judge:
 
     def check_replay(self, setup: Setup) -> str:
         """How a replay of the setup's CUDA graphs differs from its plain call. Empty if they agree."""
-        if not any(candidate.is_a_graph for candidate in setup):
+        if not has_a_graph(setup):
             return ""
         plain, replayed = (self._runner.effects(setup, is_replayed=each) for each in (False, True))
         changed = _beyond_repeating(replayed.differences_from(plain))

@@ -34,6 +34,10 @@ def key_of(setup: Iterable[Candidate]) -> Key:
     return tuple(sorted(candidate.id for candidate in setup))
 
 
+def has_a_graph(setup: Iterable[Candidate]) -> bool:
+    return any(candidate.is_a_graph for candidate in setup)
+
+
 class Patcher:
     """Each run of a setup gets the wrappers of its first, since new ones would be compiled and captured anew."""
 
@@ -91,7 +95,7 @@ class Patcher:
 
     def _use_first_wrappers(self, setup: Setup, owners: list[object]) -> None:
         wrapping = [candidate for candidate in setup if candidate.marks]
-        key = key_of(setup if any(candidate.is_a_graph for candidate in wrapping) else wrapping)
+        key = key_of(setup if has_a_graph(wrapping) else wrapping)
         now = [(owner, name, vars(owner)[name]) for owner in owners for name in _WRAPPERS if name in vars(owner)]
         for owner, name, first in self._wrappers.setdefault(key, now) if wrapping else ():
             if name in vars(owner):

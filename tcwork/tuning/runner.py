@@ -18,7 +18,7 @@ from tcwork.tuning import Settings, graphs
 from tcwork.tuning.compiler import eagerly, graphs_compiled
 from tcwork.tuning.graph_capture import as_in_a_capture, release_memory
 from tcwork.tuning.outputs import Outputs
-from tcwork.tuning.patching import Key, Patcher, Setup, key_of
+from tcwork.tuning.patching import Key, Patcher, Setup, has_a_graph, key_of
 from tcwork.tuning.randomness import without_dropout
 from tcwork.tuning.survey import Survey, survey
 from tcwork.tuning.timing import Machine
@@ -76,14 +76,14 @@ class Runner:
 
     def is_ready(self, setup: Setup) -> bool:
         """Whether it can be timed without another capture."""
-        return key_of(setup) in self._captured or not _has_a_graph(setup)
+        return key_of(setup) in self._captured or not has_a_graph(setup)
 
     def keeps_dropout(self, setup: Setup) -> bool:
         """Whether its results come with dropout, which cannot be taken out of compiled code."""
         return self.skips_dropout and _compiles(setup)
 
     def drop_graphs(self, setup: Setup) -> None:
-        if _has_a_graph(setup):
+        if has_a_graph(setup):
             self.patcher.forget(key_of(setup))
             self._captured.discard(key_of(setup))
 
@@ -164,7 +164,7 @@ class Runner:
         """Gives the step as a function of its batch's number, without dropout and without graphs."""
         use_batch = self.settings.use_batch or (lambda _: None)
         with self.prepared(setup) as step, ExitStack() as stack:
-            if _has_a_graph(setup):
+            if has_a_graph(setup):
                 stack.enter_context(_without_graphs())
             elif any(candidate.costs_precision for candidate in setup):
                 stack.enter_context(raising_on_the_host())
@@ -215,10 +215,6 @@ def _needs_a_scaler(setup: Setup) -> bool:
 
 def _compiles(setup: Setup) -> bool:
     return any(candidate.compiles for candidate in setup)
-
-
-def _has_a_graph(setup: Setup) -> bool:
-    return any(candidate.is_a_graph for candidate in setup)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from tcwork.diagnosis.thresholds import WORTH_A_GRAPH, WORTH_A_SWITCH
 from tcwork.tuning import graphs
 from tcwork.tuning.candidates import Candidate, Candidates, code_of
 from tcwork.tuning.judge import Agreement, Judge
-from tcwork.tuning.patching import Key, Setup, key_of
+from tcwork.tuning.patching import Key, Setup, has_a_graph, key_of
 from tcwork.tuning.report import Suggestion, Trial
 from tcwork.tuning.runner import FINAL_BURST_US, NoGraph, Runner
 from tcwork.tuning.survey import Survey
@@ -208,12 +208,8 @@ class Search:
             return False
         since = [other for other in self.kept if other not in self._tried_with[candidate.id]]
         if candidate.is_a_graph and self._outcome(candidate.id) is Outcome.FAILED:  # 16 bits have other kernels
-            return not self._has_a_graph and any(other.id.startswith("autocast") for other in since)
+            return not has_a_graph(self.kept) and any(other.id.startswith("autocast") for other in since)
         return self._outcome(candidate.id) is Outcome.NO_GAIN and bool(since)
-
-    @property
-    def _has_a_graph(self) -> bool:
-        return any(candidate.is_a_graph for candidate in self.kept)
 
     def _outcome(self, id: str) -> Outcome | None:
         return self._attempts[id][1].outcome if id in self._attempts else None
@@ -296,7 +292,7 @@ class Search:
         """Autocast may gain nothing only because the host cannot launch its shorter kernels any faster."""
         autocasts = (each for each in self.candidates if each.id.startswith("autocast"))
         idle = next((each for each in autocasts if self._outcome(each.id) is Outcome.NO_GAIN), None)
-        if not idle or self._has_a_graph:
+        if not idle or has_a_graph(self.kept):
             return
         for graph in (each for each in self._candidates_after([*self.kept, idle]) if each.is_a_graph):
             is_open = not graph.obstacle and self._outcome(graph.id) in (None, Outcome.FAILED)  # for an fp32 kernel

@@ -18,7 +18,7 @@ from tcwork.model.measurement import Measurement
 SMALL_OPERATIONS, _SMALL_BYTES = 2**25, 2**21
 # Operations per byte. Tensor Cores need ten times this to outrun the memory of any GPU.
 LOW_INTENSITY = 20
-_NEAR_THE_BANDWIDTH = 0.45
+_NEAR_THE_BANDWIDTH = 0.45  # from DRAM, even good kernels of 5 to 20 µs reach only half to two thirds of it
 _SHORT_K = 256  # from which on no recorded int8 matmul is refused for its layout
 TF32_NOTE = (
     "TF32 rounds each input to 10 mantissa bits, as NVIDIA documents, so expect about 3 correct digits where fp32 "
