@@ -127,7 +127,9 @@ def autocast_to_{name}(forward):
 STATIC_CACHE = """\
 {model}.generation_config.cache_implementation = "static"
 {model}.generation_config.disable_compile = True
+graph_each_token({model})
 """
+DECODING_IMPORT = "from tcwork.tuning.decoding import graph_each_token"
 FUNCTOOLS = "import functools"
 SDPA_IMPORT = "from torch.nn.attention import SDPBackend, sdpa_kernel"
 # The other backends stay allowed, for the inputs that cuDNN does not take.

@@ -129,7 +129,8 @@ class Candidates:
         if self.survey.generates and speakers:
             lines = "".join(pasted.STATIC_CACHE.format(model=name) for name in speakers) + graph.statements
             title = "A static KV cache, and a CUDA graph for each token"
-            graph = replace(graph, id="static-cache", title=title, statements=lines)
+            definitions = (pasted.DECODING_IMPORT, *definitions)
+            graph = replace(graph, id="static-cache", title=title, statements=lines, definitions=definitions)
         yield graph
 
     def _graphed_step(self) -> Candidate:

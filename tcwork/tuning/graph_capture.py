@@ -191,6 +191,12 @@ class Graph:
         copies = _clones(made)[::-1]
         return [copies.pop() if number is None else tensors[number] for number in self._passed_on]
 
+    def replay_on(self, first: torch.Tensor) -> torch.Tensor:
+        """Gives the one output for a new first input. The other inputs are as the last replay left them."""
+        self._memory[0].copy_(first)
+        self._replay()
+        return self.outputs.tensors[0].clone()
+
     def detach(self) -> None:
         """Drops the outputs' autograd nodes, which would tie the weights to the capture's stream."""
         self.outputs = Flat(self.outputs.rebuilt([tensor.detach() for tensor in self.outputs.tensors], self._own()))

@@ -6,7 +6,8 @@ import functools
 import threading
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -51,11 +52,40 @@ def graphed(function: Callable[..., Any], model: nn.Module | None = None) -> Cal
     @functools.wraps(function)
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         own = not _is_traced() and getattr(self, GRAPHS_ATTRIBUTE, None)
-        if own and own.model is self:
+        if own and own.model is self and not own.repeating.locked():
             return own.of_method(function).call((self, *args), kwargs)
         return function(self, *args, **kwargs)
 
     return forward
+
+
+@contextmanager
+def repeating(function: Callable[..., torch.Tensor], model: nn.Module) -> Iterator[Callable[..., torch.Tensor] | None]:
+    """Gives `function` of a graphed model, for a loop that changes nothing but the contents of the first tensor.
+
+    From its first replay on, nothing is checked, and the graph writes to its own copies of the other arguments.
+    It gives None if the model has no graphs, or is in such a loop already.
+    """
+    own, graph = getattr(model, GRAPHS_ATTRIBUTE, None), None
+
+    def call(first: torch.Tensor, *others: Any) -> torch.Tensor:
+        nonlocal graph
+        if graph:
+            return graph.replay_on(first)
+        if _is_traced():
+            return function(model, first, *others)
+        output: torch.Tensor = graphs.call((model, first, *others), {})
+        graph = graphs.replayed
+        return output
+
+    if not own or own.model is not model or not own.repeating.acquire(blocking=False):
+        yield None
+        return
+    try:
+        graphs = own.of_method(function)
+        yield call
+    finally:
+        own.repeating.release()
 
 
 class _ModelsGraphs:
@@ -63,6 +93,7 @@ class _ModelsGraphs:
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.of_method = model, functools.cache(lambda method: _Graphs(method, model))
+        self.repeating = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return bool, ()
@@ -90,9 +121,10 @@ class _Graphs:
         self._around: Surroundings | None = None
         self._counts: Counter[Hashable] = Counter()
         self._kinds: dict[Hashable, _Call] = {}
+        self.replayed: Graph | None = None  # by the last call
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._calls += 1
+        self._calls, self.replayed = self._calls + 1, None
         if self._calls == 1:  # which makes the optimizer's state, and may import or compile
             self._thread = threading.get_ident()
         if self._calls == 1 or threading.get_ident() != self._thread:  # two replays at once would share their memory
@@ -109,7 +141,8 @@ class _Graphs:
         key = inputs.form, self._around.fingerprint(), _modes(), has_gradients
         if kind := self._kinds.get(key):
             kind.last_call = self._calls
-            return kind.run(inputs)
+            graph = self.replayed = kind.ready_graph(inputs)
+            return kind.replay(graph, inputs) if graph else self._function(*args, **kwargs)
         if len(self._counts) > _MOST_COUNTED:
             self._counts.clear()
         self._counts[hash(key)] += 1
@@ -193,16 +226,17 @@ class _Call:
             self._give_up(rehearsal.obstacle)
         return output
 
-    def run(self, inputs: Flat) -> Any:
+    def ready_graph(self, inputs: Flat) -> Graph | None:
         if not (self._graph or self.obstacle):
             try:
                 self._graph = self._capture(inputs)
                 outcomes.append("")
             except Exception as error:  # no kernel has run, so the call can still be made
                 self._give_up(f"its capture raised {type(error).__name__}: {str(error).partition(chr(10))[0]}")
-        if self._graph and self._is_free():
-            return self._graph.result(inputs, self._replay(self._graph, inputs.tensors))
-        return self._function(*inputs.value[0], **inputs.value[1])
+        return self._graph if self._is_free() else None
+
+    def replay(self, graph: Graph, inputs: Flat) -> Any:
+        return graph.result(inputs, self._replay(graph, inputs.tensors))
 
     def _on_own_inputs(self, value: Any) -> Any:
         args, kwargs, variables = value

@@ -17,7 +17,7 @@ from tcwork.tuning.candidates import Candidate, in_order
 from tcwork.tuning.graphs import GRAPHS_ATTRIBUTE
 
 _FILE = str(Path(__file__).with_name("<tuning.code>"))  # in our folder, so that it is not taken for the user's source
-_WRAPPERS = "forward", GRAPHS_ATTRIBUTE
+_WRAPPERS = "forward", "_sample", GRAPHS_ATTRIBUTE
 # The settings of timm's layers and of Hugging Face's configs that a line can change.
 _SETTINGS = (
     *("fused_attn", "_attn_implementation_internal", "_experts_implementation_internal"),

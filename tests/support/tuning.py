@@ -52,11 +52,11 @@ class CpuMachine(Machine):
     replays = FakeReplays()
 
 
-def tune(step, clock, gpu=H100, **settings):
+def tune(step, clock, gpu=H100, device="cpu", **settings):
     """With the variables of its caller, as `tc.tune` has them."""
     caller = inspect.currentframe().f_back
     names = caller.f_globals | caller.f_locals
-    arguments = CpuMachine(gpu, torch.device("cpu"), clock), step, Settings(**settings)
+    arguments = CpuMachine(gpu, torch.empty(0, device=device).device, clock), step, Settings(**settings)
     return eval("_tune_on(*_arguments)", names | {"_tune_on": tune_on, "_arguments": arguments})
 
 

@@ -2,8 +2,6 @@
 
 import pytest
 
-import tcwork as tc
-
 try:
     import torch
     from peft import LoraConfig, get_peft_model
@@ -11,7 +9,7 @@ try:
 
     from tcwork.diagnosis.switches import CHANNELS_LAST
     from tcwork.tuning.graphs import graphed
-    from tests.support.tuning import Clock, assert_alike, fake_graphs, ids, tune
+    from tests.support.tuning import Clock, assert_alike, ids, tune
 except ImportError:
     pass  # the mark skips these tests, with the reason
 
@@ -111,8 +109,7 @@ def test_attention_with_a_soft_cap_is_left_as_it_is():
     assert ids([*tuning.changes, *tuning.rejected, *tuning.suggestions]) == []
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_generate_gets_a_static_cache_and_a_graph_that_serve_other_prompts(device, monkeypatch):
+def test_generate_gets_a_static_cache_and_a_graph_that_serve_other_prompts(device):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     def generate(prompt):
@@ -121,12 +118,9 @@ def test_generate_gets_a_static_cache_and_a_graph_that_serve_other_prompts(devic
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=64, eos_token_id=None, pad_token_id=0, **sizes)).to(device).eval()
     clock, prompts = Clock(tick=0.1), [torch.randint(1, 64, (2, length), device=device) for length in (6, 6, 9, 3)]
-    if device == "cpu":
-        fake_graphs(monkeypatch)
-        model.lm_head.register_forward_hook(lambda *_: clock.spend(10))
+    model.lm_head.register_forward_hook(lambda *_: clock.spend(10))
     expected = list(map(generate, prompts))
-    step = lambda: generate(prompts[0])  # noqa: E731
-    tuning = tune(step, clock) if device == "cpu" else tc.tune(step)
+    tuning = tune(lambda: generate(prompts[0]), clock, device=device)
     assert "static-cache" in ids(tuning.changes), str(tuning)
     assert model.generation_config.cache_implementation is None
     exec(tuning.code, {"torch": torch, "model": model})
