@@ -124,12 +124,6 @@ def autocast_to_{name}(forward):
 
     return under_autocast
 """
-STATIC_CACHE = """\
-{model}.generation_config.cache_implementation = "static"
-{model}.generation_config.disable_compile = True
-graph_each_token({model})
-"""
-DECODING_IMPORT = "from tcwork.tuning.decoding import graph_each_token"
 FUNCTOOLS = "import functools"
 SDPA_IMPORT = "from torch.nn.attention import SDPBackend, sdpa_kernel"
 # The other backends stay allowed, for the inputs that cuDNN does not take.

@@ -96,5 +96,11 @@ FUSED_OPTIMIZER = Switch("fused-optimizer", "A fused optimizer", "set_options({m
 CUDA_GRAPH = Switch(
     "cuda-graph", "A CUDA graph of the step", "{model} = graphed({model})", "from tcwork.tuning.graphs import graphed"
 )
+STATIC_CACHE = Switch(
+    "static-cache",
+    "A static KV cache, and a CUDA graph for each token",
+    "graph_each_token({model})",
+    "from tcwork.tuning.decoding import graph_each_token",
+)
 _OTHERS = MATMUL_TF32, CUDNN_TF32, AUTOCAST_FP16, FUSED_ATTENTION, GROUPED_EXPERTS, FUSED_OPTIMIZER, CUDA_GRAPH
 SWITCHES = {switch.id: switch for switch in (*CHANNELS_LAST.values(), *_OTHERS)}

@@ -12,11 +12,20 @@ from torch import nn
 from tcwork.auditing.capture.callers import has_stacked_experts, is_scripted, module_with
 from tcwork.diagnosis import pasted
 from tcwork.diagnosis.step_modes import describe_waits
-from tcwork.diagnosis.switches import CUDA_GRAPH, FUSED_ATTENTION, FUSED_OPTIMIZER, GROUPED_EXPERTS, SWITCHES, Switch
+from tcwork.diagnosis.switches import (
+    CUDA_GRAPH,
+    FUSED_ATTENTION,
+    FUSED_OPTIMIZER,
+    GROUPED_EXPERTS,
+    STATIC_CACHE,
+    SWITCHES,
+    Switch,
+)
 from tcwork.model import gpus
 from tcwork.model.dtypes import DTYPES
 from tcwork.model.measurement import Device
 from tcwork.model.place import describe_places
+from tcwork.tuning.graphs import GRAPHS_ATTRIBUTE
 from tcwork.tuning.survey import MatrixCall, Survey
 
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
@@ -116,22 +125,19 @@ class Candidates:
     def _graphs(self) -> Iterator[Candidate]:
         if not self.suits_a_graph:
             return
-        has_whole = self.wraps_the_step and not self.survey.generates
-        if has_whole:
-            yield self._graphed_step()
-        if not self._wraps_modules():
+        if self.survey.generates:
+            names = [name for name, model in self._outermost().items() if hasattr(model, "_sample")]
+            if lines := "\n".join(STATIC_CACHE.statements.format(model=name) for name in names):
+                described = STATIC_CACHE.id, STATIC_CACHE.title, lines, "; ".join(names), STATIC_CACHE.definitions
+                yield Candidate(*described, marks=(GRAPHS_ATTRIBUTE,), is_a_graph=True)
             return
-        wrapper = "functools.partial(graphed, model={model})"
-        graph = self._wrapping("graphed-model", "A CUDA graph of the model", wrapper, "; ".join(self._outermost()))
-        definitions = (CUDA_GRAPH.definition, *graph.definitions)
-        graph = replace(graph, definitions=definitions, is_a_graph=True, fallback_for=CUDA_GRAPH.id * has_whole)
-        speakers = [name for name, model in self._outermost().items() if hasattr(model, "generation_config")]
-        if self.survey.generates and speakers:
-            lines = "".join(pasted.STATIC_CACHE.format(model=name) for name in speakers) + graph.statements
-            title = "A static KV cache, and a CUDA graph for each token"
-            definitions = (pasted.DECODING_IMPORT, *definitions)
-            graph = replace(graph, id="static-cache", title=title, statements=lines, definitions=definitions)
-        yield graph
+        if self.wraps_the_step:
+            yield self._graphed_step()
+        if self._wraps_modules():
+            wrapper = "functools.partial(graphed, model={model})"
+            graph = self._wrapping("graphed-model", "A CUDA graph of the model", wrapper, "; ".join(self._outermost()))
+            definitions, whole = (CUDA_GRAPH.definition, *graph.definitions), CUDA_GRAPH.id * self.wraps_the_step
+            yield replace(graph, definitions=definitions, is_a_graph=True, fallback_for=whole)
 
     def _graphed_step(self) -> Candidate:
         must_wait = self.survey.waits and not self.survey.returns_numbers  # which a graph can read after its replay
@@ -206,7 +212,7 @@ class Candidates:
                     if size % DTYPES[call.facts["dtype"]].per_load:
                         by_size[size].append(call)
         largest_first = sorted(by_size.items(), key=lambda item: -sum(call.facts["bytes"] for call in item[1]))
-        for size, calls in largest_first[:_MOST_PADDED_SIZES]:
+        for size, calls in [item for item in largest_first if self.survey.notable(item[1])][:_MOST_PADDED_SIZES]:
             layers = dict.fromkeys(call.seen.module for call in calls)
             names = map(self.survey.callers.expression, layers)
             lines = [f'wrap_forward({name}, "{_PADDING_MARK}", with_padding)' for name in names]

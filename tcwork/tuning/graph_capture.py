@@ -186,7 +186,7 @@ class Graph:
     def replay(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         _copy(self._memory, tensors)
         self._replay()
-        _copy([tensors[number] for number in self._written], [self._memory[number] for number in self._written])
+        self.write_back(tensors)
         made = [tensor for tensor, number in zip(self.outputs.tensors, self._passed_on, strict=True) if number is None]
         copies = _clones(made)[::-1]
         return [copies.pop() if number is None else tensors[number] for number in self._passed_on]
@@ -196,6 +196,10 @@ class Graph:
         self._memory[0].copy_(first)
         self._replay()
         return self.outputs.tensors[0].clone()
+
+    def write_back(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Gives the caller's tensors what the graph wrote to its own."""
+        _copy([tensors[number] for number in self._written], [self._memory[number] for number in self._written])
 
     def detach(self) -> None:
         """Drops the outputs' autograd nodes, which would tie the weights to the capture's stream."""

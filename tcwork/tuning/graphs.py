@@ -38,7 +38,7 @@ def graphed(function: Callable[..., Any], model: nn.Module | None = None) -> Cal
     the GPU, unless it is a step that only returns what `Tensor.item` gave it.
     """
     if model is None:
-        graphs = _Graphs(function, None)
+        graphs = Graphs(function, None)
 
         @functools.wraps(function)
         def step(*args: Any, **kwargs: Any) -> Any:
@@ -47,53 +47,41 @@ def graphed(function: Callable[..., Any], model: nn.Module | None = None) -> Cal
         return step
     if isinstance(function, MethodType):  # a deep copy binds a method to the copy
         return MethodType(graphed(function.__func__, model), function.__self__)
-    vars(model)[GRAPHS_ATTRIBUTE] = _ModelsGraphs(model)
+    allow_graphs(model)
 
     @functools.wraps(function)
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         own = not _is_traced() and getattr(self, GRAPHS_ATTRIBUTE, None)
-        if own and own.model is self and not own.repeating.locked():
+        if own and own.model is self and not own.lock.locked():
             return own.of_method(function).call((self, *args), kwargs)
         return function(self, *args, **kwargs)
 
     return forward
 
 
+def allow_graphs(model: nn.Module) -> None:
+    vars(model)[GRAPHS_ATTRIBUTE] = _ModelsGraphs(model)
+
+
 @contextmanager
-def repeating(function: Callable[..., torch.Tensor], model: nn.Module) -> Iterator[Callable[..., torch.Tensor] | None]:
-    """Gives `function` of a graphed model, for a loop that changes nothing but the contents of the first tensor.
-
-    From its first replay on, nothing is checked, and the graph writes to its own copies of the other arguments.
-    It gives None if the model has no graphs, or is in such a loop already.
-    """
-    own, graph = getattr(model, GRAPHS_ATTRIBUTE, None), None
-
-    def call(first: torch.Tensor, *others: Any) -> torch.Tensor:
-        nonlocal graph
-        if graph:
-            return graph.replay_on(first)
-        if _is_traced():
-            return function(model, first, *others)
-        output: torch.Tensor = graphs.call((model, first, *others), {})
-        graph = graphs.replayed
-        return output
-
-    if not own or own.model is not model or not own.repeating.acquire(blocking=False):
+def borrowed(function: Callable[..., Any], model: nn.Module) -> Iterator[Graphs | None]:
+    """Gives the model's graphs of a function, for this caller alone. None if it has none, or another has them."""
+    own = getattr(model, GRAPHS_ATTRIBUTE, None)
+    if not own or own.model is not model or not own.lock.acquire(blocking=False):
         yield None
         return
     try:
-        graphs = own.of_method(function)
-        yield call
+        yield own.of_method(function)
     finally:
-        own.repeating.release()
+        own.lock.release()
 
 
 class _ModelsGraphs:
     """A model's graphs. The model holds them, so that they go when it goes, and its copies and pickles have none."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.of_method = model, functools.cache(lambda method: _Graphs(method, model))
-        self.repeating = threading.Lock()
+        self.model, self.of_method = model, functools.cache(lambda method: Graphs(method, model))
+        self.lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return bool, ()
@@ -111,7 +99,7 @@ def _is_traced() -> bool:
     )
 
 
-class _Graphs:
+class Graphs:
     """The kinds of call that one function gets."""
 
     def __init__(self, function: Callable[..., Any], model: nn.Module | None) -> None:
@@ -121,10 +109,12 @@ class _Graphs:
         self._around: Surroundings | None = None
         self._counts: Counter[Hashable] = Counter()
         self._kinds: dict[Hashable, _Call] = {}
-        self.replayed: Graph | None = None  # by the last call
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._calls, self.replayed = self._calls + 1, None
+    def call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], replays: list[tuple[Graph, Flat]] | None = None
+    ) -> Any:
+        """If the call is a replay, its graph and its inputs are added to `replays`."""
+        self._calls += 1
         if self._calls == 1:  # which makes the optimizer's state, and may import or compile
             self._thread = threading.get_ident()
         if self._calls == 1 or threading.get_ident() != self._thread:  # two replays at once would share their memory
@@ -141,7 +131,8 @@ class _Graphs:
         key = inputs.form, self._around.fingerprint(), _modes(), has_gradients
         if kind := self._kinds.get(key):
             kind.last_call = self._calls
-            graph = self.replayed = kind.ready_graph(inputs)
+            if (graph := kind.ready_graph(inputs)) and replays is not None:
+                replays.append((graph, inputs))
             return kind.replay(graph, inputs) if graph else self._function(*args, **kwargs)
         if len(self._counts) > _MOST_COUNTED:
             self._counts.clear()
@@ -159,6 +150,25 @@ class _Graphs:
         elif len(self._kinds) < _MOST_KINDS:
             return self._rehearse(key, self._around, inputs, now)
         return self._function(*args, **kwargs)
+
+    @contextmanager
+    def repeating(self, model: nn.Module, state: Any, *, checks_each_call: bool) -> Iterator[Callable[[Any], Any]]:
+        """Gives `function(model, tensor, state)` as a function of the tensor, for a loop that changes nothing else.
+
+        After the first replay it checks nothing, and the graph works on its own copy of the state until the loop ends.
+        """
+        first_replay: list[tuple[Graph, Flat]] = []
+
+        def call(tensor: torch.Tensor) -> Any:
+            if first_replay:
+                return first_replay[0][0].replay_on(tensor)
+            if _is_traced():
+                return self._function(model, tensor, state)
+            return self.call((model, tensor, state), {}, None if checks_each_call else first_replay)
+
+        yield call
+        for graph, inputs in first_replay:
+            graph.write_back(inputs.tensors)
 
     def _rehearse(self, key: Hashable, around: Surroundings, inputs: Flat, now: Surroundings) -> Any:
         kind = self._kinds[key] = (_Step if self._model is None else _Forward)(self._function, around, inputs)

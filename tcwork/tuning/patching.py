@@ -19,10 +19,7 @@ from tcwork.tuning.graphs import GRAPHS_ATTRIBUTE
 _FILE = str(Path(__file__).with_name("<tuning.code>"))  # in our folder, so that it is not taken for the user's source
 _WRAPPERS = "forward", "_sample", GRAPHS_ATTRIBUTE
 # The settings of timm's layers and of Hugging Face's configs that a line can change.
-_SETTINGS = (
-    *("fused_attn", "_attn_implementation_internal", "_experts_implementation_internal"),
-    *("cache_implementation", "disable_compile"),
-)
+_SETTINGS = "fused_attn", "_attn_implementation_internal", "_experts_implementation_internal"
 _COUNTS_ON_THE_GPU = WeakTensorKeyDictionary()  # by the optimizer's own count on the host
 
 Setup = Sequence[Candidate]
@@ -103,7 +100,7 @@ class Patcher:
 
 
 def _configs_of(modules: Iterable[nn.Module]) -> list[object]:
-    configs = [vars(module).get(name) for module in modules for name in ("config", "generation_config")]
+    configs = [vars(module).get("config") for module in modules]
     configs += [getattr(config, name) for config in configs for name in getattr(config, "sub_configs", ())]
     return [*{id(config): config for config in configs if hasattr(config, "save_pretrained")}.values()]
 

@@ -14,6 +14,7 @@ from tcwork.auditing.capture.callers import Callers, is_scripted, variables_of_t
 from tcwork.auditing.undo.device_asserts import raising_on_the_host
 from tcwork.auditing.undo.side_effects import Stop
 from tcwork.auditing.undo.trials import Trials
+from tcwork.diagnosis.switches import STATIC_CACHE
 from tcwork.tuning import Settings, graphs
 from tcwork.tuning.compiler import eagerly, graphs_compiled
 from tcwork.tuning.graph_capture import as_in_a_capture, release_memory
@@ -29,6 +30,7 @@ _BURST_US, FINAL_BURST_US, _SHORTEST_BURST, _LONGEST_BURST = 20_000, 60_000, 5, 
 _REHEARSAL_SECONDS, _MOST_COMPILATIONS = 1, 10
 
 Context = AbstractContextManager[object]
+_NOT_SAMPLED = "it is neither greedy decoding nor sampling"
 
 
 class NoGraph(Exception):
@@ -194,7 +196,8 @@ class Runner:
                 step()
         if all(graphs.outcomes):
             self.drop_graphs(setup)
-            raise NoGraph(next(iter(graphs.outcomes), "no two of its calls are alike"))
+            unseen = _NOT_SAMPLED if STATIC_CACHE.id in key_of(setup) else "no two of its calls are alike"
+            raise NoGraph(next(iter(graphs.outcomes), unseen))
         self._captured.add(key_of(setup))
 
     def _weights(self) -> dict[str, torch.Tensor]:

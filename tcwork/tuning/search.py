@@ -169,11 +169,12 @@ class Search:
             is_done = self._now() - start > _FINAL_SECONDS and not is_lost
             if number >= _FINAL_ROUNDS and (is_done or self._now() > self._deadline):
                 break
-        if is_lost:
-            for candidate in self.kept:
-                reason = "The gain did not show again in the final timing."
-                self._attempts[candidate.id] = candidate, _Attempt(Outcome.NO_GAIN, reason, medians[-1], medians[0])
-            self.kept = []
+        right = [number for number, agreement in enumerate(agreements[:-1], 1) if not agreement.complaint]
+        count = 0 if is_lost else min([*right, len(self.kept)], key=medians.__getitem__)
+        for candidate in self.kept[count:]:
+            reason = "The gain did not show again in the final timing."
+            self._attempts[candidate.id] = candidate, _Attempt(Outcome.NO_GAIN, reason, medians[-1], medians[count])
+        self.kept = self.kept[:count]
         return medians[0], [
             _trial(
                 candidate, wall_us=after, baseline_us=before, difference=agreement.difference, reason=agreement.remark

@@ -137,7 +137,7 @@ def _tune(runner: Runner, settings: Settings, deadline: float) -> Tuning:
     if problem:
         return tuning
     graph = next((candidate for candidate in search.kept if candidate.is_a_graph), None)
-    if not graph or (graph.wraps_the_model and survey.waits and not survey.generates):  # whose waits are not the user's
+    if not graph or (graph.wraps_the_model and survey.waits):
         tuning = replace(tuning, limit=_limit(runner, search, tuning.after_us))
     if runner.trials.has_company:
         tuning.warnings.append("Changes to the model were not replayed, since another thread of yours uses PyTorch.")

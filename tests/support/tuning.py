@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from tcwork.auditing.capture.tensors import tensors_in
+from tcwork.auditing.capture.tensors import storage_id, tensors_in
 from tcwork.auditing.capture.watcher import watching
 from tcwork.auditing.undo.tensors import _written_by
 from tcwork.cuda.flags import allows_tf32
@@ -99,10 +99,12 @@ def _capture(function, _stream):
         inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.data, (args, kwargs))
         overwritten.extend((tensor, tensor.clone()) for tensor in _written_by(operator, *inputs))
         output = operator(*args, **kwargs)
-        if not operator.is_view:
+        # In inference mode, `reshape` and `to` arrive whole, and may copy.
+        if not (operator.is_view and storage_id(tensors_in(output)[0]) == storage_id(args[0])):
             calls.append((operator, *inputs, [tensor.data for tensor in tensors_in(output)]))
         return output
 
+    @torch.inference_mode(torch.is_inference_mode_enabled())
     @torch.no_grad()
     @torch.autocast("cpu", enabled=False)
     def replay():

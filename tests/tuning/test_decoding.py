@@ -10,10 +10,9 @@ try:
     import transformers
     from peft import LoraConfig, get_peft_model
 
-    from tcwork.diagnosis import pasted
-    from tcwork.tuning.decoding import graph_each_token
+    from tcwork.diagnosis.switches import STATIC_CACHE
+    from tcwork.tuning import decoding, graphs
     from tcwork.tuning.graph_capture import Graph
-    from tcwork.tuning.graphs import graphed
 except ImportError:
     pass  # the mark skips these tests, with the reason
 
@@ -36,14 +35,14 @@ def models(device, monkeypatch):
 
     def make(name="llama", adapt=lambda model: model, **settings):
         config = transformers.AutoConfig.for_model(name, initializer_range=0.5, **SIZES | TOKENS | settings)
-        plain = transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
-        fast, variables = copy.deepcopy(plain), {"torch": torch, "graph_each_token": graph_each_token}
-        for method in ("forward", "_sample"):  # which the lines replace in the class
-            monkeypatch.setattr(type(fast), method, getattr(type(fast), method))
-        exec(pasted.STATIC_CACHE.format(model="model") + pasted.WRAP_FORWARD, variables | {"model": fast}, variables)
-        variables["wrap_forward"](fast, "uses_graphs", lambda forward: graphed(forward, fast))
+        kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        plain = kind.from_config(config).to(device).eval()
+        fast = copy.deepcopy(plain)
+        monkeypatch.setattr(type(fast), "_sample", type(fast)._sample)  # which the line replaces in the class
+        exec(STATIC_CACHE.change(model="model").line, {"model": fast})
         return [(torch.manual_seed(1), adapt(model))[1] for model in (plain, fast)]
 
+    monkeypatch.setattr(decoding, "_SHORTEST_CACHE", 8)  # so that it must grow
     return make
 
 
@@ -72,27 +71,34 @@ def assert_same_answers(plain, fast, **options):
 )
 def test_tokens_are_those_of_the_model_as_written(models, quick_tokens, options):
     assert_same_answers(*models(**GROUPED), **options)
-    assert len(quick_tokens) >= 8
+    assert len(quick_tokens) >= 4
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "is_replayed"),
+    ("name", "settings", "obstacle"),
     [
-        ("gpt2", {}, True),
-        ("qwen2", GROUPED, True),
-        ("llama", GROUPED | {"attn_implementation": "eager"}, True),
-        ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 32}, True),
-        ("mistral", GROUPED | {"sliding_window": 4}, False),
-        ("phi3", GROUPED, False),
-        ("bloom", {}, False),
+        ("gpt2", {}, ""),
+        ("qwen2", GROUPED, ""),
+        ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 32}, ""),
+        ("mistral", GROUPED | {"sliding_window": 8}, ""),
+        (
+            "t5",
+            {"d_ff": 32, "d_kv": 8, "num_decoder_layers": 1, "decoder_start_token_id": 1, "initializer_factor": 3.0},
+            "",
+        ),
+        ("mistral", GROUPED | {"sliding_window": 4}, "whole prompt"),
+        ("llama", GROUPED | {"attn_implementation": "eager"}, "attention"),
+        ("gpt_neo", {"attention_types": [[["local"], 1]], "num_layers": 1, "window_size": 4}, "attention"),
+        ("phi3", GROUPED, "a way of its own"),
     ],
 )
-def test_other_architectures_keep_their_tokens(models, quick_tokens, name, settings, is_replayed):
+def test_other_architectures_keep_their_tokens(models, quick_tokens, name, settings, obstacle):
     assert_same_answers(*models(name, **settings))
-    assert bool(quick_tokens) == is_replayed
+    assert bool(quick_tokens) != bool(obstacle), graphs.outcomes
+    assert obstacle in graphs.outcomes[-1]
 
 
-def test_a_call_that_needs_more_than_tokens_is_left_to_transformers(models, quick_tokens):
+def test_autocast_and_a_streamer_are_served(models, quick_tokens, device):
     class Streamer(list):
         put = list.append
 
@@ -100,21 +106,47 @@ def test_a_call_that_needs_more_than_tokens_is_left_to_transformers(models, quic
             self.append(torch.zeros(0))
 
     plain, fast = models(**GROUPED)
-    torch.testing.assert_close(answer(fast, num_beams=2), answer(plain, num_beams=2))
-    scored = [answer(model, return_dict_in_generate=True, output_scores=True) for model in (fast, plain)]
-    torch.testing.assert_close(scored[0].scores, scored[1].scores, rtol=1e-3, atol=1e-3)
-    assert scored[0].past_key_values.get_seq_length() == scored[1].past_key_values.get_seq_length()
     answer(fast, streamer=(ours := Streamer())), answer(plain, streamer=(theirs := Streamer()))
     torch.testing.assert_close(ours, theirs)
+    with torch.autocast(device, torch.float16):
+        assert_same_answers(plain, fast)
+    assert quick_tokens
+
+
+def test_a_call_that_needs_more_than_tokens_runs_as_written(models, quick_tokens):
+    def calls(model):
+        cache, one = transformers.DynamicCache(), torch.tensor([[2, 3, 4, 2, 3]], device=model.device)
+        scored = answer(model, return_dict_in_generate=True, output_scores=True)
+        found = [answer(model, num_beams=2), answer(model, past_key_values=cache), cache.layers[0].keys]
+        found += [scored.scores, scored.past_key_values.layers[0].keys, answer(model, use_cache=False)]
+        found.append(model.generate(one, max_new_tokens=9, prompt_lookup_num_tokens=2))
+        model.train().gradient_checkpointing_enable()
+        return [*found, answer(model)]
+
+    torch.testing.assert_close(*map(calls, models(**GROUPED)), rtol=0, atol=0)
     assert not quick_tokens
 
 
-def test_a_cache_of_the_callers_own_is_filled(models):
-    plain, fast = models(**GROUPED)
-    for _ in range(2):
-        cache = transformers.StaticCache(config=fast.config, max_cache_len=20)
-        torch.testing.assert_close(answer(fast, past_key_values=cache, cache_implementation=None), answer(plain))
-        assert cache.get_seq_length() == 5 + 8
+def test_the_saved_files_are_the_same(models, tmp_path):
+    for name, model in zip("ab", models(**GROUPED), strict=True):
+        answer(model)
+        model.save_pretrained(tmp_path / name)
+    plain, fast = ({file.name: file.read_bytes() for file in (tmp_path / name).iterdir()} for name in "ab")
+    assert plain == fast
+
+
+def test_a_processor_may_steer_the_model(models, replays):
+    def steered(model):
+        def process(ids, scores):
+            steering["sign"] = -1 if ids.shape[1] > 20 else 1
+            return scores
+
+        steering = {"sign": 1}
+        model.model.norm.register_forward_hook(lambda _, __, output: output * steering["sign"])
+        return answer(model, 9, 20, logits_processor=[process])
+
+    torch.testing.assert_close(*map(steered, models(**GROUPED)))
+    assert replays
 
 
 def test_changes_between_calls_count(models, quick_tokens):
@@ -139,7 +171,7 @@ def test_a_hook_that_logs_sees_every_token(models):
     assert len(seen) == 18
 
 
-def test_a_processor_may_keep_its_scores_and_call_generate_itself(models, quick_tokens):
+def test_a_processor_may_keep_its_scores_and_call_generate_itself(models, replays):
     def scores_of(model):
         def process(_, scores):
             kept.append(scores)
@@ -151,7 +183,7 @@ def test_a_processor_may_keep_its_scores_and_call_generate_itself(models, quick_
         return kept
 
     torch.testing.assert_close(*map(scores_of, models(**GROUPED)), rtol=1e-3, atol=1e-3)
-    assert quick_tokens
+    assert replays
 
 
 def test_a_copy_and_another_thread_get_the_same_tokens(models):

@@ -109,11 +109,11 @@ def test_attention_with_a_soft_cap_is_left_as_it_is():
     assert ids([*tuning.changes, *tuning.rejected, *tuning.suggestions]) == []
 
 
-def test_generate_gets_a_static_cache_and_a_graph_that_serve_other_prompts(device):
+def test_generate_gets_a_static_cache_and_a_graph_that_serve_other_prompts(device, monkeypatch):
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    def generate(prompt):
-        return model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=5, do_sample=False)
+    def generate(prompt, **options):
+        return model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=5, **options)
 
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=64, eos_token_id=None, pad_token_id=0, **sizes)).to(device).eval()
@@ -122,6 +122,9 @@ def test_generate_gets_a_static_cache_and_a_graph_that_serve_other_prompts(devic
     expected = list(map(generate, prompts))
     tuning = tune(lambda: generate(prompts[0]), clock, device=device)
     assert "static-cache" in ids(tuning.changes), str(tuning)
-    assert model.generation_config.cache_implementation is None
+    assert "_sample" not in vars(LlamaForCausalLM)
+    searched = tune(lambda: generate(prompts[0], num_beams=2), clock, device=device)
+    assert "neither greedy" in next(trial.reason for trial in searched.rejected if trial.id == "static-cache")
+    monkeypatch.setattr(LlamaForCausalLM, "_sample", LlamaForCausalLM._sample)  # which the line replaces
     exec(tuning.code, {"torch": torch, "model": model})
     torch.testing.assert_close(list(map(generate, prompts)), expected)

@@ -374,3 +374,28 @@ def test_a_cell_is_tuned_by_what_it_assigns_and_assigns_once():
     assert (ids(tuning.changes), names["count"]) == (["autocast-bf16"], 1)
     assert torch.equal(names["y"], names["net"](names["x"]))
     assert "wrap_forward(net, " in tuning.code
+
+
+def test_a_last_change_whose_gain_was_luck_is_not_kept():
+    clock, x, stages = Clock(), torch.randn(16, 64), ctypes.c_int()
+    net = nn.Linear(64, 30)
+
+    def step():
+        by_padding = hasattr(net, "uses_padding") * (1 if stages.value else -5)
+        clock.spend(20 - 10 * hasattr(net, "uses_autocast_bf16") + by_padding)
+        return net(x).detach()
+
+    def progress(stage):
+        stages.value += stage == "timing the result"
+
+    tuning = tune(step, clock, progress=progress)
+    assert (ids(tuning.changes), tuning.after_us) == (["autocast-bf16"], pytest.approx(10e3))
+    assert reasons(tuning)["pad-30"] == "The gain did not show again in the final timing."
+    assert "padding" not in tuning.code
+
+
+def test_a_head_that_does_next_to_nothing_is_not_worth_a_trial():
+    clock, x = Clock(), torch.randn(512, 256).bfloat16()
+    body, head = charge(nn.ModuleList([nn.Linear(256, 256), nn.Linear(256, 3)]).bfloat16(), clock, plain=20)
+    tuning = tune(torch.no_grad()(lambda: head(body(x)[:8])), clock)
+    assert ids([*tuning.changes, *tuning.rejected]) == []

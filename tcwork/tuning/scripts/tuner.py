@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 
 from tcwork.auditing.report import Audit
 from tcwork.diagnosis.step_modes import WORKER_OBSTACLES, LoaderObservation
-from tcwork.diagnosis.switches import CUDA_GRAPH
+from tcwork.diagnosis.switches import CUDA_GRAPH, STATIC_CACHE
 from tcwork.diagnosis.thresholds import LOADER_SHARE
 from tcwork.model.errors import BadInput, NoGpu, TcworkError
 from tcwork.sources.machine import find_gpu, has_torch, require_recent_torch
@@ -76,7 +76,7 @@ def tune_script(job: Job, settings: Settings) -> ScriptTuning:
     ids = {*check.rejected, *(trial.id for trial in changes)}
     warnings = [*found.warnings, *([found.problem] if found.problem and changes else [])]
     warnings += [_PAUSED.format(timing.paused)] if timing.paused > _NOTABLE_PAUSES else []
-    has_a_graph = any(trial.id in (CUDA_GRAPH.id, "static-cache") for trial in changes)
+    has_a_graph = any(trial.id in (CUDA_GRAPH.id, STATIC_CACHE.id) for trial in changes)
     return ScriptTuning(
         found.gpu,
         timing.wall_us,
