@@ -102,5 +102,5 @@ STATIC_CACHE = Switch(
     "graph_each_token({model})",
     "from tcwork.tuning.decoding import graph_each_token",
 )
-_OTHERS = MATMUL_TF32, CUDNN_TF32, AUTOCAST_FP16, FUSED_ATTENTION, GROUPED_EXPERTS, FUSED_OPTIMIZER, CUDA_GRAPH
-SWITCHES = {switch.id: switch for switch in (*CHANNELS_LAST.values(), *_OTHERS)}
+_OTHERS = MATMUL_TF32, CUDNN_TF32, AUTOCAST_FP16, FUSED_ATTENTION, GROUPED_EXPERTS, FUSED_OPTIMIZER
+SWITCHES = {switch.id: switch for switch in (*CHANNELS_LAST.values(), *_OTHERS, CUDA_GRAPH, STATIC_CACHE)}

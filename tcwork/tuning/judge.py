@@ -239,12 +239,17 @@ class Judge:
 def _before_any_choice(differences: list[Difference]) -> list[Difference]:
     """Where rounding has picked another token or class, leaves out that choice and the calls that may follow from it.
 
-    The scores of each model's first call are compared instead, if there are any.
+    The models' scores are compared instead, if there are any, up to the first call in which they differ at all.
     """
-    has_other_choices = any(found.part == "integers" and 0 < found.size < math.inf for found in differences)
+    has_other_choices = any(found.part == "integers" and found.size > 0 for found in differences)
     if not (has_other_choices and any(found.part == "module" for found in differences)):
         return differences
-    return [found for found in differences if found.part != "integers" and getattr(found.where, "call", 1) == 1]
+    last = min((_call_of(found) for found in differences if found.part == "module" and found.size > 0), default=1)
+    return [found for found in differences if found.part != "integers" and _call_of(found) <= last]
+
+
+def _call_of(found: Difference) -> int:
+    return getattr(found.where, "call", 1)
 
 
 def _gravity(found: Difference) -> tuple[bool, bool, bool, float]:

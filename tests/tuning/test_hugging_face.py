@@ -128,3 +128,20 @@ def test_generate_gets_a_static_cache_and_a_graph_that_serve_other_prompts(devic
     monkeypatch.setattr(LlamaForCausalLM, "_sample", LlamaForCausalLM._sample)  # which the line replaces
     exec(tuning.code, {"torch": torch, "model": model})
     torch.testing.assert_close(list(map(generate, prompts)), expected)
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_in_16_bits_other_tokens_do_not_pass_for_near_ties_if_the_cache_is_at_fault(device, is_broken):
+    def spoil(_, __, options, output):
+        if is_broken and options["past_key_values"].is_compileable:
+            output.logits = output.logits.roll(1, -1)
+
+    clock, model = Clock(tick=0.1), language_model(vocab_size=64).to(device)
+    model.lm_head.register_forward_hook(lambda *_: clock.spend(10))
+    model.register_forward_hook(spoil, with_kwargs=True)
+    prompt = torch.randint(3, 64, (4, 6), device=device)
+    tuning = tune(
+        lambda: model.generate(prompt, max_new_tokens=6, do_sample=True, use_cache=True), clock, device=device
+    )
+    (trial,) = (each for each in (*tuning.changes, *tuning.rejected) if each.id == "static-cache")
+    assert (trial in tuning.changes, trial.is_inexact) == (not is_broken, is_broken), trial.reason
