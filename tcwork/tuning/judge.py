@@ -26,7 +26,7 @@ _MUCH_LESS, _NO_MORE = 1 / 3, 1.25  # than another batch moves the gradients
 _UNRELATED = math.sqrt(2)  # the distance of unrelated gradients; more shows only that the batch was memorized
 _OVER_A_NUDGE, _OVER_OTHER_MASKS = 2, 2
 _ROUNDINGS = 4  # in a nudge for a network with batch norm, which amplifies those of all its first layers
-_PAIRED_STEPS = 5
+_PAIRED_STEPS, _REPLAYS = 5, 3
 _SIZE = attrgetter("size")
 _NARROWEST_FIRST = {"autocast-bf16": "bf16", "autocast-fp16": "fp16", "tf32": "tf32"}
 _NEAR_TIES = "The scores agree, but in 16 bits a near tie can come out otherwise, and some integers differ."
@@ -48,6 +48,8 @@ class Judge:
         # A variable that differs between like calls is a log, and not a result.
         self.reference.forget_variables({found.where for found in _beyond_repeating(self._differences(again))})
         self._between_runs = self._differences(again)
+        if survey.generates:  # a kernel that adds in any order can tip a near tie, and all later tokens with it
+            self._between_runs = _before_any_choice(self._between_runs)
         is_strict = self._tolerance < Settings.tolerance  # the user wants these very numbers
         # A loss on derivatives is driven towards 0, so the error of a narrower type grows as training goes on.
         self._trains = bool(self.reference.losses and survey.optimizers) and not (is_strict or survey.takes_derivatives)
@@ -76,8 +78,14 @@ class Judge:
         """How a replay of the setup's CUDA graphs differs from its plain call. Empty if they agree."""
         if not has_a_graph(setup):
             return ""
-        plain, replayed = (self._runner.effects(setup, is_replayed=each) for each in (False, True))
-        changed = _beyond_repeating(replayed.differences_from(plain))
+        plain = self._runner.effects(setup, is_replayed=False)
+        for _ in range(_REPLAYS):
+            changed = _beyond_repeating(self._runner.effects(setup, is_replayed=True).differences_from(plain))
+            if not changed or any(found.part != "integers" for found in changed):
+                break
+            # Choices that differ between plain calls too, as sampled tokens can, say nothing about the graph.
+            if _beyond_repeating(self._runner.effects(setup, is_replayed=False).differences_from(plain)):
+                return ""
         return f"In a replay, {_in_words(changed[0])}." if changed else ""
 
     def _by_differences(self, setup: Setup, outputs: Outputs) -> Agreement:

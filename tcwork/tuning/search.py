@@ -293,7 +293,10 @@ class Search:
         """Autocast may gain nothing only because the host cannot launch its shorter kernels any faster."""
         autocasts = (each for each in self.candidates if each.id.startswith("autocast"))
         idle = next((each for each in autocasts if self._outcome(each.id) is Outcome.NO_GAIN), None)
-        if not idle or has_a_graph(self.kept):
+        if not idle or has_a_graph(self._tried_with[idle.id]):
+            return
+        if has_a_graph(self.kept):  # since its last attempt
+            self._try([idle])
             return
         for graph in (each for each in self._candidates_after([*self.kept, idle]) if each.is_a_graph):
             is_open = not graph.obstacle and self._outcome(graph.id) in (None, Outcome.FAILED)  # for an fp32 kernel

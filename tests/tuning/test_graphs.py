@@ -306,6 +306,21 @@ def test_autocast_that_only_makes_the_gpu_wait_for_the_host_is_tried_in_a_graph(
     assert ids(tune(names["step"], clock).changes) == ["autocast-bf16", "cuda-graph"]
 
 
+def test_autocast_is_tried_once_more_when_a_late_graph_has_freed_the_host(monkeypatch):
+    def replay_with_kernels(graph, tensors):
+        clock.spend(2 if hasattr(model, "uses_autocast_bf16") else 5)
+        return replay(graph, tensors)
+
+    fake_graphs(monkeypatch)
+    monkeypatch.setattr("tcwork.tuning.search._LONG_STEP_US", 0)  # so that the graph comes last
+    monkeypatch.setattr("tcwork.tuning.search._SLOWEST_LAUNCH_US", 1e6)
+    clock, replay = Clock(tick=0.1), graph_capture.Graph.replay
+    monkeypatch.setattr(graph_capture.Graph, "replay", replay_with_kernels)
+    names = training_step("cpu", clock, reads_the_loss=False)
+    model = charge(names["model"], clock, plain=20, tf32=10)
+    assert ids(tune(names["step"], clock).changes)[-2:] == ["cuda-graph", "autocast-bf16"]
+
+
 def test_autocast_that_gains_nothing_is_tried_with_a_graph_that_cannot_hold_fp32(monkeypatch):
     def as_attention_with_dropout(_layer, _inputs, output):
         if output.dtype == torch.float32:

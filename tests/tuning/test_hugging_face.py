@@ -1,5 +1,7 @@
 """The lines for Hugging Face's models, run on real ones."""
 
+import ctypes
+
 import pytest
 
 try:
@@ -145,3 +147,19 @@ def test_in_16_bits_other_tokens_do_not_pass_for_near_ties_if_the_cache_is_at_fa
     )
     (trial,) = (each for each in (*tuning.changes, *tuning.rejected) if each.id == "static-cache")
     assert (trial in tuning.changes, trial.is_inexact) == (not is_broken, is_broken), trial.reason
+
+
+def test_generate_is_tuned_although_its_late_tokens_do_not_repeat(device):
+    def tip_a_near_tie(ids, scores):
+        calls.value += ids.shape[1] == 6
+        return scores.roll(calls.value, -1) if ids.shape[1] > 15 else scores
+
+    def step():
+        return model.generate(prompt, max_new_tokens=12, use_cache=True, logits_processor=[tip_a_near_tie])
+
+    clock, model, calls = Clock(tick=0.1), language_model(vocab_size=64).to(device), ctypes.c_int()
+    model.generation_config.eos_token_id = None
+    model.lm_head.register_forward_hook(lambda *_: clock.spend(10))
+    prompt = torch.randint(3, 64, (4, 6), device=device)
+    tuning = tune(step, clock, device=device)
+    assert "static-cache" in ids(tuning.changes), str(tuning)

@@ -34,6 +34,7 @@ from tcwork.tuning.scripts.stack import COMPREHENSIONS, LOOPS, trainer_on_the_st
 from tcwork.tuning.scripts.whole_step import names_in
 
 _HOOK = "__tcwork_pass__"
+_MOST_TOKENS = 16
 _FEWEST_BATCHES, _MOST_BATCHES, _MOST_PASSES = 2, 6, 256
 _SECONDS, _EVALUATING = 1.0, 3  # the second is times the usual iteration
 _LARGEST_KEPT = 2**24  # elements of a tensor that the body leaves for the next pass
@@ -140,7 +141,7 @@ class Recorder(Iterations):
     def on_generate(self, repeat: Callable[[], object]) -> None:
         if self._timing.kind == Event.GENERATE.name and not self._is_ready:
             model, *args = repeat.args  # type: ignore[attr-defined]
-            data = Batch((args, repeat.keywords))  # type: ignore[attr-defined]
+            data = Batch((args, _for_a_short_answer(model, repeat.keywords)))  # type: ignore[attr-defined]
             self._iterations.append([(lambda given: model.generate(*given[0], **given[1]), data)])
             if len(self._iterations) >= self._wanted:
                 self._hand_over()
@@ -251,3 +252,10 @@ def _update(trainer: Any) -> None:
         trainer.accelerator.clip_grad_norm_(trainer.model.parameters(), trainer.args.max_grad_norm)
     trainer.optimizer.step()
     trainer.model.zero_grad()
+
+
+def _for_a_short_answer(model: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """The search calls `generate` dozens of times, and needs only a few tokens. The edited script makes them all."""
+    config = options.get("generation_config") or model.generation_config
+    is_long = (options.get("max_new_tokens") or config.max_new_tokens or 0) > _MOST_TOKENS
+    return options | {"max_new_tokens": _MOST_TOKENS, "min_new_tokens": None} if is_long else options

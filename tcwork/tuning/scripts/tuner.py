@@ -24,6 +24,7 @@ from tcwork.tuning.scripts.edits import Edit, Editor, Form, diff_of, edited_unit
 from tcwork.tuning.scripts.runs import Job, Runs, ScriptFailed, Timing, running
 
 _LEAST_GAIN = 0.05  # two processes of one script differ by a few percent
+_SUSPECT = 1.2  # times what an iteration took in the search
 _MOST_RUNS = 6  # as a rule; each takes about as long as the first
 _LOADER_FIRST = 0.3  # of the time; a loader that takes more would hide the other gains
 _NOTABLE_PAUSES = 0.15  # of the time
@@ -69,6 +70,7 @@ def tune_script(job: Job, settings: Settings) -> ScriptTuning:
         timing: Timing = runs.run("timing the script")
         runs.job = replace(job, timing=timing)
         found = _search(runs, timing)
+        timing = _confirmed(runs, timing, found)
         check = _Check(runs, Editor(timing), found, timing, timing)
         check.run()
     changes, seconds = [change.trial for change in check.kept], time.monotonic() - start
@@ -106,6 +108,13 @@ def _search(runs: Runs, timing: Timing) -> Tuning:
         except ScriptFailed as error:
             problem = f"An iteration could not be repeated. {error}"
     return Tuning(gpu.name if (gpu := find_gpu()) else "", timing.wall_us, problem=problem)
+
+
+def _confirmed(runs: Runs, timing: Timing, found: Tuning) -> Timing:
+    """Times the script again if the search found it much faster. A busy host would make any edit look like a gain."""
+    if timing.kind == "GENERATE" or timing.wall_us * (1 - _loader_share(timing)) < _SUSPECT * found.before_us:
+        return timing
+    return min(timing, runs.run("timing the script again", timing=None), key=lambda each: each.wall_us)
 
 
 class _Change(NamedTuple):

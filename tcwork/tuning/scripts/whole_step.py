@@ -121,7 +121,12 @@ def _called(trees: Sequence[ast.AST]) -> list[str]:
 def _is_of_the_step(statement: ast.stmt, variables: Mapping[str, Any]) -> bool:
     own = getattr(variables.get("self"), "__dict__", {})
     visible = {**own.get("_modules", {}), **own, **variables}
-    return any(name in _OF_THE_STEP or isinstance(visible.get(name), torch.nn.Module) for name in _called([statement]))
+    called = _called([statement])
+    assigned = [variables[name] for name in names_in([statement], ast.Store) if name in variables]
+    if any(name in _OF_THE_STEP or isinstance(visible.get(name), torch.nn.Module) for name in called):
+        return True
+    # Such as `loss = compute_loss(model, x)`. A copy from the host must stay outside, even if its name is used again.
+    return {"to", "cuda"}.isdisjoint(called) and any(torch.is_tensor(each) and each.grad_fn for each in assigned)
 
 
 def _makes_a_tensor(statement: ast.stmt, changing: set[str]) -> bool:

@@ -194,6 +194,8 @@ def test_a_plain_loop(tmp_path, calls, source):
             "x, total = graphed_step(x, total)",
         ),
         ("y = x[:, :1]\ntorch.dist(model(x), y).backward()\nopt.step()", "graphed_step(x, y)"),
+        ("loss = model.__call__(x).sum()\nloss.backward()\nopt.step()\ntotal += loss.item()", "loss = graphed_step(x)"),
+        ("z = x.to('cpu')\nz = model(z)\nz.sum().backward()\nopt.step()", "z = graphed_step(z)"),
         ("loss = train(x)\ntotal += loss.item()", "loss = graphed_step(x)"),
         ("number = report(x)\ntotal += number", "number = graphed_step(x)"),
         ("loss = model(x).sum()\ntotal += loss.item()\nloss.backward()\nopt.step()", None),
@@ -383,6 +385,28 @@ for x in loader:
 @pytest.mark.parametrize(("source", "takes"), [(LIGHTNING, "Trainer"), (TRAINER, "TrainingArguments")], ids=["L", "HF"])
 def test_a_trainer(tmp_path, source, takes):
     assert check(tmp_path, source, 2).options_class == takes
+
+
+@pytest.mark.hugging_face
+def test_the_search_gets_a_short_answer_from_generate(tmp_path):
+    from tcwork.tuning.scripts.steps import Recorder
+
+    def on_ready(step):
+        seen.clear()
+        step()
+        raise Ready
+
+    text = """\
+import torch, transformers
+model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=4, n_layer=1, n_head=1, vocab_size=8)).eval()
+model.register_forward_hook(lambda *_: seen.append(None))
+for prompt in torch.randint(8, (3, 1, 4)):
+    model.generate(prompt, max_new_tokens=30, min_new_tokens=25)
+"""
+    seen = []
+    with Recorder(timed(tmp_path, text)[1], on_ready).following(), pytest.raises(Ready):
+        exec(text, {"seen": seen})
+    assert len(seen) == 16
 
 
 def test_lines_name_the_users_variable_and_not_a_trainers_private_attribute():
