@@ -78,7 +78,8 @@ def test_a_skinny_matmul_pads_its_weight_once(gpu, m):
 def test_a_few_rows_on_cuda_cores_are_blamed_on_the_odd_size_only_far_from_the_bandwidth():
     layer = tc.Matmul(dtype="bf16", b_layout="col_major", n=50257, k=768)
     (near,), (far,) = (tc.run(layer.replace(m=m)).findings for m in (2, 4))
-    assert (near.id, far.id, "Try N = 50264" in far.detail) == ("memory-bound", "unaligned-size", True)
+    assert (near.id, far.id) == ("memory-bound", "unaligned-size")
+    assert [change.fields for change in far.changes] == [{"n": 50264}]
 
 
 @pytest.mark.parametrize("sizes", ["n=1 c=256 k=512 stride=2", "n=64 c=1024 k=256 h=14 w=14"])

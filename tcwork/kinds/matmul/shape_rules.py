@@ -233,10 +233,7 @@ def unaligned_size(seen: MatmulObservation) -> Diagnosis:
     in_the_model = _larger_layer(seen, odd)
     changes = [in_the_model] if in_the_model else [_pad(seen, multiple), grown]
     detail = f"{describe_sizes(odd)}: {seen.math_dtype} needs multiples of {multiple}."
-    if seen.is_thin and seen.has_run and not in_the_model and _is_slow_on_cuda_cores(seen):
-        instead = f"With so few rows, cuBLAS chose CUDA cores. Try {describe_sizes(larger)} where the layer is built."
-        return f"{detail} {instead} {_COPY_COSTS_MORE}", []
-    if seen.is_thin and not seen.has_run and not in_the_model:
+    if seen.is_thin and not in_the_model and (not seen.has_run or _is_slow_on_cuda_cores(seen)):
         once = "Pad the weight once, where the layer is built. With zeros, the other outputs stay the same."
         return f"{detail} {_COPY_COSTS_MORE}", [replace(grown, cost=once)]
     return _with_wider_padding(seen, detail, changes, _pad(seen, _TILE_MULTIPLE))
