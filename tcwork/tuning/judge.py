@@ -30,6 +30,10 @@ _PAIRED_STEPS, _REPLAYS = 5, 3
 _SIZE = attrgetter("size")
 _NARROWEST_FIRST = {"autocast-bf16": "bf16", "autocast-fp16": "fp16", "tf32": "tf32"}
 _NEAR_TIES = "The scores agree, but in 16 bits a near tie can come out otherwise, and some integers differ."
+_ON_DERIVATIVES = (
+    "The loss is on derivatives. As training drives it towards 0, the error of a narrower type grows, and no trial "
+    "can show how far."
+)
 # Kernels that add with atomics differ a little from run to run. Another batch differs by far more.
 _REPEATS_WITHIN = {"returned": 0.015, "module": 0.015, "gradients": 0.2, "integers": 0, "one gradient": math.inf}
 
@@ -51,8 +55,10 @@ class Judge:
         if survey.generates:  # a kernel that adds in any order can tip a near tie, and all later tokens with it
             self._between_runs = _before_any_choice(self._between_runs)
         is_strict = self._tolerance < Settings.tolerance  # the user wants these very numbers
-        # A loss on derivatives is driven towards 0, so the error of a narrower type grows as training goes on.
         self._trains = bool(self.reference.losses and survey.optimizers) and not (is_strict or survey.takes_derivatives)
+        self._needs_fp32 = (
+            bool(self.reference.losses) and survey.takes_derivatives and self._tolerance <= Settings.tolerance
+        )
         self._is_in_16_bits = survey.is_in_16_bits and not is_strict
         self._has_batch_norm = any("batch_norm_backward" in seen.call.name for seen in survey.log)
         self._paired_runs: dict[str, tuple[bool, str]] = {}  # by the narrower type
@@ -71,6 +77,8 @@ class Judge:
         dtype = next((dtype for id, dtype in _NARROWEST_FIRST.items() if any(each.id == id for each in setup)), None)
         if not dtype or agreement.difference is None:  # which is an inf or a NaN
             return agreement
+        if self._needs_fp32:
+            return Agreement(agreement.difference, agreement.complaint or _ON_DERIVATIVES)
         blur = self._blur(setup, outputs, dtype)  # its complaint comes first, since it names a cause and a fix
         return Agreement(*blur) if blur.size > self._tolerance else agreement
 

@@ -47,7 +47,7 @@ class Survey:
     all_waits: list[Place]  # where the host waits for the GPU
     non_finite: dict[str, Any] | None
     optimizers: dict[torch.optim.Optimizer, bool]  # those that stepped, and whether each was fused or capturable
-    takes_derivatives: bool  # with `autograd.grad`, as for the residual of a differential equation
+    takes_derivatives: bool  # with `create_graph`, as for the residual of a differential equation
     returns_numbers: bool  # rather than only tensors
 
     @cached_property
@@ -122,21 +122,21 @@ def survey(step: Callable[[], object], callers: Callers, device_type: str, *, ch
         if threading.get_ident() == thread:
             optimizers[optimizer] = all(each.get("fused") or each.get("capturable") for each in optimizer.param_groups)
 
-    def noted_derivative(*args: Any, **kwargs: Any) -> Any:
-        derivatives.append(None)
+    def noted_backward(*args: Any, **kwargs: Any) -> Any:
+        creates_a_graph.append(args[3])
         return differentiate(*args, **kwargs)
 
     optimizers, thread = dict[torch.optim.Optimizer, bool](), threading.get_ident()
-    differentiate, derivatives = torch.autograd.grad, list[None]()
+    differentiate, creates_a_graph = torch.autograd._engine_run_backward, list[bool]()  # behind `grad`, by any name
     hide_from_dynamo(note_optimizer)
     with register_optimizer_step_post_hook(note_optimizer), ExitStack() as patches:
         patches.enter_context(diverted(F, "scaled_dot_product_attention", noted_attention))
-        patches.enter_context(diverted(torch.autograd, "grad", noted_derivative))
+        patches.enter_context(diverted(torch.autograd, "_engine_run_backward", noted_backward))
         returned = observer.run(step)
     log = [seen for seen in observer.log if seen.device_type == device_type]
     observed = observer.saw_autocast, observer.waits, observer.first_non_finite
     returns_numbers = any(isinstance(leaf, int | float) for leaf in tree_leaves(returned))
-    return Survey(log, attention, callers, *observed, optimizers, bool(derivatives), returns_numbers)
+    return Survey(log, attention, callers, *observed, optimizers, any(creates_a_graph), returns_numbers)
 
 
 def _operations(calls: list[MatrixCall]) -> int:

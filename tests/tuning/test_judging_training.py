@@ -296,3 +296,20 @@ def test_a_model_in_16_bits_may_change_by_its_own_rounding_noise():
     (change,) = tune(step, clock).changes
     assert "within rounding noise" in change.reason
     assert tune(step, clock, tolerance=0.02).changes == []
+
+
+@pytest.mark.parametrize(("settings", "kept"), [({}, []), ({"tolerance": 0.05}, ["autocast-bf16"])])
+def test_a_new_pinn_gets_no_narrower_type_although_its_error_is_still_small(settings, kept):
+    def step():
+        x = points.clone().requires_grad_()
+        optimizer.zero_grad()
+        F.mse_loss(grad(net(x).sum(), x, create_graph=True)[0], points.cos()).backward()
+        optimizer.step()
+
+    clock, points, grad = Clock(), torch.rand(128, 1) * 6 - 3, torch.autograd.grad
+    net = charge(nn.Sequential(nn.Linear(1, 32), nn.Tanh(), nn.Linear(32, 1)), clock, plain=200, tf32=150, bf16=100)
+    optimizer = torch.optim.Adam(net.parameters(), 0.01, fused=True)
+    tuning = tune(step, clock, **settings)
+    assert ids(tuning.changes) == kept
+    refused = [trial.id for trial in tuning.rejected if trial.is_inexact and "on derivatives" in trial.reason]
+    assert refused == ([] if kept else ["tf32", "autocast-bf16"])

@@ -168,7 +168,7 @@ def script_row(name: str, turn: threading.Lock) -> list[str]:
     share = (written - ours) / (written - expert) if expert < (1 - _CAN_GAIN) * written else None
     seconds, reported = tuning.seconds - tuning.startup_seconds, tuning.after_us / 1e3
     missed = {
-        "harm": ours > 1.05 * written or (case.needs_fp32 and any("autocast" in each.id for each in tuning.changes)),
+        "harm": ours > 1.05 * written or (case.needs_fp32 and any(each.costs_precision for each in tuning.changes)),
         "saving": share is not None and share < _LEAST_SHARE,
         "report": abs(ours / reported - 1) > _REPORTED_WITHIN,
         "time": seconds > _MOST_SECONDS,

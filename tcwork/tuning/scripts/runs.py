@@ -82,7 +82,6 @@ class Timing:
     pauses: int = 0  # how many iterations `paused` covers
     no_graph: str = ""  # why `graphed` has captured nothing
     has_a_scaler: bool = False
-    takes_derivatives: bool = False  # with `autograd.grad`, as for the residual of a differential equation
 
 
 @dataclass(frozen=True)

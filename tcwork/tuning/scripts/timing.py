@@ -58,13 +58,12 @@ class Timer(Iterations):
             self.wrap(torch.optim.Optimizer, "__init__", self._build)
             self.wrap(torch.optim.Optimizer, "load_state_dict", self._resume)
             self.wrap(DataLoader, "__init__", self._build)
-            self.wrap(torch.amp.GradScaler, "__init__", partial(self._note_that, "has_a_scaler"))
-            self.wrap(torch.autograd, "grad", partial(self._note_that, "takes_derivatives"))
+            self.wrap(torch.amp.GradScaler, "__init__", self._note_a_scaler)
             yield
 
-    def _note_that(self, fact: str, call: partial[Any]) -> Any:
-        self._found[fact] = True
-        return call()
+    def _note_a_scaler(self, call: partial[None]) -> None:
+        self._found["has_a_scaler"] = True
+        call()
 
     def _after_a_weight(self, *_: object) -> None:
         self._weight_lines.update(self._stack.lines())

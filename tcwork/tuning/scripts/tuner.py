@@ -194,8 +194,7 @@ class _Check:
         self.rejected[_OF_MODELS] = replace(seen[_OF_MODELS], reason="A graph of the whole step is faster.")
         idle = self._harmless()  # which may have gained nothing only because Python set the pace
         retried = [id for id in idle if id.startswith("channels-last")]
-        # A loss on derivatives needs more precision as it trains.
-        if not self.original.takes_derivatives and all(change.trial.id != "autocast-bf16" for change in self.kept):
+        if all(change.trial.id != "autocast-bf16" for change in self.kept):
             retried += [id for id in ("autocast-bf16", "tf32") if id in idle][:1]
         self._try_together([self._change(seen[id]) for id in retried])
 

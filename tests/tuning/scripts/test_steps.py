@@ -340,17 +340,16 @@ def test_an_edited_script_is_timed_on_the_stage_that_the_original_was(tmp_path):
     assert found[-1].losses == original.losses
 
 
-def test_a_scaler_and_a_derivative_are_seen_under_any_name(tmp_path):
+def test_a_scaler_is_seen_under_any_name(tmp_path):
     source = """
 from torch.amp import GradScaler as Scale
-from torch.autograd import grad as d
 (model, opt), _ = build(), Scale("cpu")
 for x in loader:
-    d(model(x.requires_grad_()).sum(), x, create_graph=True)[0].sum().backward(); opt.step()
+    model(x).sum().backward(); opt.step()
 """
     for text, is_seen in ((source, True), (EPOCHS, False)):
         timing = timed(tmp_path, SETUP + text)[1]
-        assert timing.has_a_scaler == timing.takes_derivatives == is_seen
+        assert timing.has_a_scaler == is_seen
 
 
 @pytest.mark.parametrize(
