@@ -43,7 +43,7 @@ class Outcome(Enum):
     WRONG = auto()
     FAILED = auto()
     NOT_TRIED = auto()
-    DROPPED = auto()  # for a later change
+    DROPPED = auto()  # for a later change, or since it won only by luck
 
 
 _CALL_FOR_A_FALLBACK = (Outcome.WRONG, Outcome.FAILED, Outcome.NOT_TRIED)
@@ -217,7 +217,13 @@ class Search:
 
     def _try(self, added: list[Candidate]) -> Outcome:
         setup = [*self.kept, *added]
-        attempt = self._attempt(setup, added)
+        attempt, survey = self._attempt(setup, added), self.survey
+        surveyed = [each for each in setup if not (_changes_only_launches(each) or each.padded)]
+        if attempt.outcome is Outcome.KEPT and any(candidate in surveyed for candidate in added):
+            survey = self._runner.survey(surveyed)
+            is_as_before = not attempt.difference and survey.dtypes == self.survey.dtypes
+            if is_as_before and any(each.id.startswith("autocast") for each in added):
+                attempt = attempt._replace(outcome=Outcome.DROPPED, reason="It leaves these operators in fp32.")
         if len(added) == 1 or attempt.outcome is Outcome.KEPT:
             for candidate in added:
                 if attempt.outcome is not Outcome.NOT_TRIED or candidate.id not in self._attempts:
@@ -227,10 +233,7 @@ class Search:
         if attempt.outcome is not Outcome.KEPT:
             self._runner.drop_graphs(setup)
             return attempt.outcome
-        self.kept, self._step_us = setup, attempt.wall_us or self._step_us
-        surveyed = [each for each in setup if not (_changes_only_launches(each) or each.padded)]
-        if any(candidate in surveyed for candidate in added):
-            self.survey = self._runner.survey(surveyed)
+        self.kept, self._step_us, self.survey = setup, attempt.wall_us or self._step_us, survey
         return attempt.outcome
 
     def _attempt(self, setup: Setup, added: list[Candidate]) -> _Attempt:

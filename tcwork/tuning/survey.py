@@ -82,6 +82,11 @@ class Survey:
         return bool(self.matrix_calls) and not self.notable(wide)
 
     @property
+    def dtypes(self) -> list[str | None]:
+        """Of the matrix calls."""
+        return [call.facts.get("dtype") for call in self.matrix_calls]
+
+    @property
     def generates(self) -> bool:
         """Whether the step calls Hugging Face's `generate`."""
         return any(seen.place.source.startswith("stopping_criteria.py") for seen in self.log)

@@ -399,3 +399,13 @@ def test_a_head_that_does_next_to_nothing_is_not_worth_a_trial():
     body, head = charge(nn.ModuleList([nn.Linear(256, 256), nn.Linear(256, 3)]).bfloat16(), clock, plain=20)
     tuning = tune(torch.no_grad()(lambda: head(body(x)[:8])), clock)
     assert ids([*tuning.changes, *tuning.rejected]) == []
+
+
+def test_autocast_that_narrows_nothing_is_not_kept_however_fast_it_seems():
+    def step():
+        clock.spend(20 - 10 * torch.is_autocast_enabled("cpu"))
+        return torch.cdist(x, x + 1)
+
+    clock, x = Clock(), torch.randn(64, 64)
+    tuning = tune(step, clock)
+    assert (tuning.changes, reasons(tuning)["autocast-bf16"]) == ([], "It leaves these operators in fp32.")
