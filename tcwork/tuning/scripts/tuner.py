@@ -6,6 +6,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean, pstdev
@@ -112,9 +113,10 @@ def _search(runs: Runs, timing: Timing) -> Tuning:
 
 def _confirmed(runs: Runs, timing: Timing, found: Tuning) -> Timing:
     """Times the script again if the search found it much faster. A busy host would make any edit look like a gain."""
-    if timing.kind == "GENERATE" or timing.wall_us * (1 - _loader_share(timing)) < _SUSPECT * found.before_us:
-        return timing
-    return min(timing, runs.run("timing the script again", timing=None), key=lambda each: each.wall_us)
+    if timing.kind != "GENERATE" and timing.wall_us * (1 - _loader_share(timing)) >= _SUSPECT * found.before_us:
+        with suppress(ScriptFailed):  # the search is finished, and must not be lost
+            return min(timing, runs.run("timing the script again", timing=None), key=lambda each: each.wall_us)
+    return timing
 
 
 class _Change(NamedTuple):

@@ -79,7 +79,7 @@ def test_a_script_that_cannot_be_measured_gets_a_clear_message(tmp_path, source)
         tuner.audit_script(Job(tmp_path / "train.py", []), lambda _: None)
 
 
-def tuned(tmp_path, monkeypatch, edited_run, *changes, later="", dropped=(), first_us=1e4):
+def tuned(tmp_path, monkeypatch, edited_run, *changes, later="", dropped=(), first_us=1e4, repeats=True):
     """Tunes with made-up runs. `edited_run` gives the changes to the timing, for a text of the script."""
     (script := tmp_path / "train.py").write_text(
         f"loader = DataLoader(data)\nTrainer().fit(model, loader)\nfor x in y:\n  go()\n{later}"
@@ -100,6 +100,8 @@ def tuned(tmp_path, monkeypatch, edited_run, *changes, later="", dropped=(), fir
             return found
         if doing == "timing the script":
             return replace(timing, wall_us=first_us)
+        if not (edited or repeats):
+            raise ScriptFailed("The script ended with status 1.")
         return replace(timing, **edited_run(edited[str(script)])) if edited else timing
 
     monkeypatch.setattr(Runs, "run", run)
@@ -125,6 +127,11 @@ def test_the_reported_time_is_that_of_the_script_with_all_kept_edits(tmp_path, m
 def test_a_first_run_on_a_busy_host_makes_no_edit_look_like_a_gain(tmp_path, monkeypatch):
     tuning = tuned(tmp_path, monkeypatch, lambda _: {}, "tf32", first_us=1.5e4)
     assert (tuning.before_us, tuning.changes) == (1e4, [])
+
+
+def test_a_second_timing_that_fails_leaves_the_first(tmp_path, monkeypatch):
+    tuning = tuned(tmp_path, monkeypatch, lambda _: {}, "tf32", first_us=1.5e4, repeats=False)
+    assert (tuning.before_us, [change.id for change in tuning.changes]) == (1.5e4, ["tf32"])
 
 
 def test_an_edit_that_breaks_the_script_or_its_loss_is_not_advised(tmp_path, monkeypatch):
