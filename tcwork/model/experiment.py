@@ -222,7 +222,7 @@ def rounded_up(sizes: Mapping[str, int], multiple: int) -> dict[str, Value]:
     return {name: round_up(size, multiple) for name, size in sizes.items()}
 
 
-def describe_sizes(sizes: Mapping[str, Value]) -> str:
+def describe_sizes(sizes: Mapping[str, int]) -> str:
     return " and ".join(f"{name.upper()} = {size}" for name, size in sizes.items())
 
 

@@ -56,6 +56,10 @@ class Candidate:
     padded: frozenset[nn.Module] = frozenset()  # the layers that it pads in each call, for want of the right size
 
     @property
+    def is_autocast(self) -> bool:
+        return self.id.startswith("autocast")
+
+    @property
     def line(self) -> str:
         return code_of([self])
 

@@ -209,7 +209,7 @@ class Search:
             return False
         since = [other for other in self.kept if other not in self._tried_with[candidate.id]]
         if candidate.is_a_graph and self._outcome(candidate.id) is Outcome.FAILED:  # 16 bits have other kernels
-            return not has_a_graph(self.kept) and any(other.id.startswith("autocast") for other in since)
+            return not has_a_graph(self.kept) and any(other.is_autocast for other in since)
         return self._outcome(candidate.id) is Outcome.NO_GAIN and bool(since)
 
     def _outcome(self, id: str) -> Outcome | None:
@@ -222,7 +222,7 @@ class Search:
         if attempt.outcome is Outcome.KEPT and any(candidate in surveyed for candidate in added):
             survey = self._runner.survey(surveyed)
             is_as_before = not attempt.difference and survey.dtypes == self.survey.dtypes
-            if is_as_before and any(each.id.startswith("autocast") for each in added):
+            if is_as_before and any(each.is_autocast for each in added):
                 attempt = attempt._replace(outcome=Outcome.DROPPED, reason="It leaves these operators in fp32.")
         if len(added) == 1 or attempt.outcome is Outcome.KEPT:
             for candidate in added:
@@ -287,14 +287,14 @@ class Search:
     def _try_together(self) -> None:
         """Tries all that gained nothing alone: autocast may not pay in NCHW, nor channels_last in fp32."""
         idle = [candidate for candidate in self.candidates if self._outcome(candidate.id) is Outcome.NO_GAIN]
-        if any(candidate.id.startswith("autocast") for candidate in self.kept):
+        if any(candidate.is_autocast for candidate in self.kept):
             idle = [candidate for candidate in idle if not candidate.costs_precision]
         if len(idle) > 1:
             self._try(idle)
 
     def _try_autocast_in_a_graph(self) -> None:
         """Autocast may gain nothing only because the host cannot launch its shorter kernels any faster."""
-        autocasts = (each for each in self.candidates if each.id.startswith("autocast"))
+        autocasts = (each for each in self.candidates if each.is_autocast)
         idle = next((each for each in autocasts if self._outcome(each.id) is Outcome.NO_GAIN), None)
         if not idle or has_a_graph(self._tried_with[idle.id]):
             return
